@@ -1,0 +1,8 @@
+"""python evaluate.py --cfg-path projects/... [--options KEY=VALUE ...], alone or under torch.distributed.run."""
+
+import sys
+
+from lavis_cl.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["evaluate", *sys.argv[1:]]))

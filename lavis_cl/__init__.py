@@ -1,0 +1,12 @@
+"""Continual visual question answering for LAVIS. Importing this registers its models, task, runner and builders."""
+
+import warnings
+
+__version__ = "0.1.0"
+
+# LAVIS's dependencies announce deprecations that its users can do nothing about.
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    from lavis_cl import datasets, methods, models, runners, tasks
+
+__all__ = ["__version__", "datasets", "methods", "models", "runners", "tasks"]

@@ -1,0 +1,1 @@
+"""One file per LAVIS model family, behind the interface in `base`."""

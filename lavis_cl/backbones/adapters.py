@@ -1,0 +1,106 @@
+"""Named LoRA adapters on a frozen backbone. The only place that decides which are active and which train."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from peft import LoraConfig, inject_adapter_in_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from lavis_cl.settings import require, require_positive
+
+
+@dataclass
+class LoraSettings:
+    rank: int = 64
+    scale: float = 0.1
+    dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        require_positive(self, "rank", "scale")
+        require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
+
+
+class Adapters:
+    """A layer with an active adapter computes W x + scale * B A dropout(x).
+
+    An adapter is *active* inside `use`, and *trainable* after `train_only`. The two are independent, which peft's own
+    `set_adapter` does not allow: it unfreezes whatever it activates.
+    """
+
+    def __init__(self, root: nn.Module, layer_names: Sequence[str], settings: LoraSettings) -> None:
+        self.names: list[str] = []
+        self._root = root
+        self._layer_names = list(layer_names)
+        self._settings = settings
+        self._layers: dict[str, LoraLayer] = {}
+        self._active: tuple[str, ...] = ()
+        self._trainable: tuple[str, ...] = ()
+
+    def add(self, name: str, copy_of: str | None = None) -> None:
+        """Adds a frozen, inactive adapter in fp32. Unless it is a copy, it starts out changing nothing."""
+        if name in self.names:
+            raise ValueError(f"adapter {name!r} exists already")
+        config = LoraConfig(
+            r=self._settings.rank,
+            lora_alpha=self._settings.scale * self._settings.rank,  # type: ignore[arg-type]
+            lora_dropout=self._settings.dropout,
+            target_modules=self._layer_names,
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+            inject_adapter_in_model(config, self._root, adapter_name=name)
+        self._layers = {path: layer for path, layer in self._root.named_modules() if isinstance(layer, LoraLayer)}
+        self.names.append(name)
+        for parameter in self.parameters(name).values():
+            parameter.data = parameter.data.float()
+        if copy_of is not None:
+            with torch.no_grad():
+                for key, source in self.parameters(copy_of).items():
+                    self._parameter(name, key).copy_(source)
+        self._activate(self._active)
+        self.train_only(*self._trainable)
+
+    def parameters(self, name: str) -> dict[str, nn.Parameter]:
+        """The adapter's A and B matrices, under peft's key names."""
+        keys = [f"{path}.{factor}.weight" for path in self._layers for factor in ("lora_A", "lora_B")]
+        return {key: self._parameter(name, key) for key in keys}
+
+    def train_only(self, *names: str) -> None:
+        """Makes these adapters trainable and freezes all others."""
+        self._trainable = names
+        for name in self.names:
+            for parameter in self.parameters(name).values():
+                parameter.requires_grad_(name in names)
+                parameter.grad = None
+        self.set_dropout(self._root.training)
+
+    def set_dropout(self, training: bool) -> None:
+        """Dropout acts in trainable adapters only, so that a frozen one always gives the same output."""
+        for layer in self._layers.values():
+            for name, dropout in layer.lora_dropout.items():
+                dropout.train(training and name in self._trainable)
+
+    @contextmanager
+    def use(self, *names: str) -> Iterator[None]:
+        """Applies the sum of these adapters inside the block. With none, the backbone runs bare."""
+        if missing := set(names) - set(self.names):
+            raise KeyError(f"no adapter named {sorted(missing)}")
+        previous = self._active
+        self._activate(names)
+        try:
+            yield
+        finally:
+            self._activate(previous)
+
+    def _parameter(self, name: str, key: str) -> nn.Parameter:
+        path, factor, _ = key.rsplit(".", 2)
+        return getattr(self._layers[path], factor)[name].weight
+
+    def _activate(self, names: tuple[str, ...]) -> None:
+        self._active = names
+        for layer in self._layers.values():
+            layer._active_adapter = list(names)

@@ -1,0 +1,191 @@
+"""The backbone seam: one frozen vision-language model that knows nothing about tasks.
+
+    pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)--> TokenLogits
+                                                                \\-generate-------> Generation
+"""
+
+import hashlib
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from lavis.processors.blip_processors import BlipQuestionProcessor
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from lavis_cl.backbones.adapters import Adapters, LoraSettings
+from lavis_cl.settings import require, require_positive
+
+clean_question = BlipQuestionProcessor()  # lower case and little punctuation, as LAVIS feeds its VQA models
+
+
+@dataclass
+class Decoding:
+    num_beams: int = 5
+    length_penalty: float = -1.0
+    max_new_tokens: int = 10
+    temperature: float = 0.0  # above 0, tokens are sampled
+
+    def __post_init__(self) -> None:
+        require_positive(self, "num_beams", "max_new_tokens")
+        require(self.temperature >= 0, f"temperature must not be negative, not {self.temperature}")
+        require(self.temperature == 0 or self.num_beams == 1, "temperature above 0 needs num_beams=1")
+
+
+@dataclass
+class BackboneSettings:
+    image_size: int = 224
+    max_text_tokens: int = 128
+    prompt: str = "Question: {question} Short answer:"
+    decoding: Decoding = field(default_factory=Decoding)
+    lora: LoraSettings = field(default_factory=LoraSettings)
+
+    def __post_init__(self) -> None:
+        require_positive(self, "image_size", "max_text_tokens")
+        require("{question}" in self.prompt, "prompt must contain {question}")
+        require(self.decoding.temperature == 0, "decoding.temperature must be 0: answers are never sampled")
+
+
+@dataclass
+class Fused:
+    """Image-and-prompt states between encoder and decoder. A method may pool them or append to them."""
+
+    states: Tensor  # (batch, positions, width)
+    mask: Tensor  # (batch, positions), 0 at padding
+    visual_positions: int = 0  # how many leading positions stand for the image alone
+
+
+@dataclass
+class TokenLogits:
+    """Teacher-forced predictions. Positions include the end-of-sequence token."""
+
+    logits: Tensor  # (batch, positions, vocabulary)
+    targets: Tensor  # (batch, positions)
+    mask: Tensor  # (batch, positions), 0 at padding
+
+    def cross_entropy(self) -> Tensor:
+        """(batch,): the mean of -log p(target) over each sample's tokens."""
+        losses = F.cross_entropy(self.logits.float().flatten(0, 1), self.targets.flatten(), reduction="none")
+        return (losses.view_as(self.mask) * self.mask).sum(1) / self.mask.sum(1)
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    log_prob: float  # the mean over its tokens, end-of-sequence included
+    ended: bool  # False when it was cut off at `max_new_tokens`
+
+
+class Backbone(nn.Module, ABC):
+    """A subclass builds its modules and tokenizer, implements the abstract methods and is then frozen by `freeze`."""
+
+    Settings: ClassVar[type[BackboneSettings]]
+    writes_question_marks: ClassVar[bool] = True
+
+    tokenizer: PreTrainedTokenizerBase
+    end_token_id: int
+    adapters: Adapters
+    fingerprint: str
+
+    def __init__(self, settings: BackboneSettings) -> None:
+        super().__init__()
+        self.settings = settings
+
+    @classmethod
+    @abstractmethod
+    def weight_sources(cls, settings: Any) -> dict[str, str]:
+        """The files, folders, URLs or hub names to load, by configuration key."""
+
+    @abstractmethod
+    def adapter_layers(self) -> list[str]:
+        """The names of the linear layers that take adapters."""
+
+    @abstractmethod
+    def encode_images(self, pixels: Tensor) -> Tensor:
+        """(batch, 3, height, width) -> (batch, patches, width). No adapter may act here: the result is cached."""
+
+    @abstractmethod
+    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+        """Encodes each prompt with its image."""
+
+    @abstractmethod
+    def _target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Ids and mask, (batch, positions), of what the decoder should write, with no start token."""
+
+    @abstractmethod
+    def _logits(self, fused: Fused, targets: Tensor) -> Tensor:
+        """(batch, positions, vocabulary): position k predicts `targets[:, k]` from the tokens before it."""
+
+    @abstractmethod
+    def _search(self, fused: Fused, **options: Any) -> Tensor:
+        """Runs transformers' `generate` with `options`. Returns ids, (batch, positions), with no start token."""
+
+    def fuse_questions(self, features: Tensor, questions: Sequence[str]) -> Fused:
+        """`fuse` with the prompt for answering, which is the same in training and testing."""
+        return self.fuse(features, [self.settings.prompt.replace("{question}", clean_question(q)) for q in questions])
+
+    def decode(self, fused: Fused, targets: Sequence[str]) -> TokenLogits:
+        ids, mask = self._target_tokens(targets)
+        return TokenLogits(self._logits(fused, ids), ids, mask)
+
+    @torch.no_grad()
+    def generate(self, fused: Fused, decoding: Decoding) -> list[Generation]:
+        options: dict[str, Any] = {"num_beams": decoding.num_beams, "max_new_tokens": decoding.max_new_tokens}
+        if decoding.temperature > 0:
+            options |= {"do_sample": True, "temperature": decoding.temperature, "top_k": 0}
+        elif decoding.num_beams > 1:
+            options["length_penalty"] = decoding.length_penalty
+        ids = self._search(fused, **options)
+        is_end = (ids == self.end_token_id).long()
+        mask = (is_end.cumsum(1) - is_end == 0).long()
+        log_probs = -TokenLogits(self._logits(fused, ids), ids, mask).cross_entropy()
+        texts = self.tokenizer.batch_decode(ids, skip_special_tokens=True)
+        return [
+            Generation(text.strip(), log_prob, ended)
+            for text, log_prob, ended in zip(texts, log_probs.tolist(), is_end.bool().any(1).tolist(), strict=True)
+        ]
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        """Padded ids and mask. Text that spells a control token, such as `</s>`, is broken up to stay text."""
+        control = "|".join(map(re.escape, self.tokenizer.all_special_tokens))
+        plain = [re.sub(control, lambda match: f"{match[0][0]} {match[0][1:]}", text) for text in texts]
+        tokens = self.tokenizer(
+            plain, padding="longest", truncation=True, max_length=self.settings.max_text_tokens, return_tensors="pt"
+        ).to(self.device)
+        return tokens.input_ids, tokens.attention_mask
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def freeze(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Ends construction. Matrices are stored in `dtype`; norms stay in fp32, as autocast expects."""
+        self.requires_grad_(False)
+        self.fingerprint = self._hash_weights()
+        for module in self.modules():
+            target = dtype if isinstance(module, nn.Linear | nn.Conv2d) else torch.float32
+            for parameter in module.parameters(recurse=False):
+                parameter.data = parameter.data.to(device, target)
+        self.to(device)
+        self.adapters = Adapters(self, self.adapter_layers(), self.settings.lora)
+        self.eval()
+
+    def train(self, mode: bool = True) -> "Backbone":
+        """The frozen layers never use dropout; trainable adapters do."""
+        super().train(False)
+        self.training = mode
+        if hasattr(self, "adapters"):
+            self.adapters.set_dropout(mode)
+        return self
+
+    def _hash_weights(self) -> str:
+        digest = hashlib.sha1(usedforsecurity=False)
+        for name, parameter in self.named_parameters():
+            # Interpolated position embeddings can differ in the last bit between processors.
+            if not name.endswith("pos_embed"):
+                digest.update(parameter.detach().bfloat16().cpu().contiguous().view(torch.int16).numpy().data)
+        return digest.hexdigest()

@@ -1,0 +1,155 @@
+"""BLIP-2 with a T5 language model, from LAVIS's ViT, Q-Former and T5 classes.
+
+LAVIS's `Blip2T5` fixes the sizes and always downloads, so the parts are put together here, under the same names.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from lavis.models import eva_vit
+from lavis.models.blip2_models import Qformer
+from lavis.models.blip2_models.blip2 import LayerNorm
+from lavis.models.blip2_models.modeling_t5 import T5Config, T5ForConditionalGeneration
+from omegaconf import MISSING
+from torch import Tensor, nn
+from transformers import T5TokenizerFast
+from transformers.modeling_outputs import BaseModelOutput
+
+from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones.weights import load_weights, locate, read_weights
+
+_ADAPTED = re.compile(
+    r"Qformer\.bert\.encoder\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)_query\.dense)"
+)
+
+
+@dataclass
+class Blip2T5Settings(BackboneSettings):
+    pretrained: str = MISSING  # Q-Former, query tokens and projection
+    vit_weights: str = MISSING
+    t5_model: str = MISSING
+    random_weights: bool = False
+    num_query_token: int = 32
+    vit_config: dict[str, Any] = field(default_factory=dict)
+    qformer_config: dict[str, Any] = field(default_factory=dict)
+    t5_config: dict[str, Any] = field(default_factory=dict)
+
+
+class _CachingT5(T5ForConditionalGeneration):
+    """LAVIS's T5 expects the decoding cache under a name that transformers no longer uses, and so runs without it."""
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, past_key_values: Any = None, **kwargs: Any) -> Any:
+        inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
+        if past_key_values is not None:
+            inputs |= {"decoder_input_ids": input_ids[:, -1:], "past_key_values": past_key_values}
+        return inputs
+
+
+class Blip2T5Backbone(Backbone):
+    Settings = Blip2T5Settings
+
+    def __init__(self, settings: Blip2T5Settings) -> None:
+        super().__init__(settings)
+        self.tokenizer = T5TokenizerFast.from_pretrained(locate(settings.t5_model))
+        self.end_token_id = self.tokenizer.eos_token_id
+        # LAVIS trained the released Q-Former against exact GELU, not Flan-T5's approximation.
+        t5_config = T5Config.from_pretrained(locate(settings.t5_model), **settings.t5_config)
+        t5_config.dense_act_fn = "gelu"
+        with init_empty_weights():  # LAVIS's own initialisation takes minutes at full size
+            self._build_vision(settings, t5_config.d_model)
+        if settings.random_weights:
+            with init_empty_weights():
+                self.t5_model = _CachingT5(t5_config).bfloat16()
+            _allocate(self, torch.Generator().manual_seed(0))
+        else:
+            _allocate(self)
+            self._load(settings, t5_config)
+
+    def _build_vision(self, settings: Blip2T5Settings, t5_width: int) -> None:
+        self.visual_encoder = eva_vit.VisionTransformer(
+            img_size=settings.image_size, qkv_bias=True, norm_layer=partial(nn.LayerNorm, eps=1e-6), **settings.vit_config
+        )
+        self.ln_vision = LayerNorm(self.visual_encoder.num_features)
+        config = Qformer.BertConfig(  # its defaults are bert-base-uncased's
+            encoder_width=self.visual_encoder.num_features,
+            add_cross_attention=True,
+            cross_attention_freq=2,
+            query_length=settings.num_query_token,
+            **settings.qformer_config,
+        )
+        bert = Qformer.BertModel(config)
+        # The Q-Former reads no text in this model.
+        bert.embeddings.word_embeddings = bert.embeddings.position_embeddings = None
+        for layer in bert.encoder.layer:
+            layer.intermediate = layer.output = None
+        self.Qformer = nn.ModuleDict({"bert": bert})
+        self.query_tokens = nn.Parameter(torch.empty(1, settings.num_query_token, config.hidden_size))
+        self.t5_proj = nn.Linear(config.hidden_size, t5_width)
+
+    def _load(self, settings: Blip2T5Settings, t5_config: T5Config) -> None:
+        vit_weights = read_weights(settings.vit_weights)
+        eva_vit.interpolate_pos_embed(self.visual_encoder, vit_weights)
+        load_weights(self.visual_encoder, vit_weights, settings.vit_weights)
+        del vit_weights
+        self.t5_model = _CachingT5.from_pretrained(  # in bf16, as LAVIS holds it
+            locate(settings.t5_model), config=t5_config, torch_dtype=torch.bfloat16, low_cpu_mem_usage=True
+        )
+        bridge = ("ln_vision", "Qformer", "query_tokens", "t5_proj")
+        load_weights(self, read_weights(settings.pretrained), settings.pretrained, needed=bridge)
+
+    @classmethod
+    def weight_sources(cls, settings: Blip2T5Settings) -> dict[str, str]:
+        keys = ("t5_model",) if settings.random_weights else ("pretrained", "vit_weights", "t5_model")
+        return {key: getattr(settings, key) for key in keys}
+
+    def adapter_layers(self) -> list[str]:
+        return [name for name, _ in self.named_modules() if _ADAPTED.fullmatch(name)]
+
+    def encode_images(self, pixels: Tensor) -> Tensor:
+        return self.ln_vision(self.visual_encoder(pixels))
+
+    def query(self, features: Tensor) -> Tensor:
+        """(batch, queries, T5 width): the image as T5 receives it. It does not depend on the question."""
+        queries = self.query_tokens.expand(len(features), -1, -1)
+        output = self.Qformer["bert"](query_embeds=queries, encoder_hidden_states=features, return_dict=True)
+        return self.t5_proj(output.last_hidden_state)
+
+    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+        visual = self.query(features)
+        ids, mask = self.tokenize(prompts)
+        embeddings = torch.cat([visual, self.t5_model.encoder.embed_tokens(ids)], dim=1)
+        mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)
+        states = self.t5_model.encoder(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state
+        return Fused(states, mask, visual_positions=visual.shape[1])
+
+    def _target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        return self.tokenize(texts)
+
+    def _logits(self, fused: Fused, targets: Tensor) -> Tensor:
+        return self.t5_model(
+            encoder_outputs=BaseModelOutput(fused.states),
+            attention_mask=fused.mask,
+            decoder_input_ids=self.t5_model.prepare_decoder_input_ids_from_labels(targets),
+            use_cache=False,
+        ).logits
+
+    def _search(self, fused: Fused, **options: Any) -> Tensor:
+        encoded = BaseModelOutput(fused.states)
+        return self.t5_model.generate(encoder_outputs=encoded, attention_mask=fused.mask, **options)[:, 1:]
+
+
+def _allocate(root: nn.Module, generator: torch.Generator | None = None) -> None:
+    """Gives memory to the parameters of `root`, and with a generator, random values that keep activations bounded."""
+    for module in root.modules():
+        for name, placeholder in list(module.named_parameters(recurse=False)):
+            value = torch.zeros(placeholder.shape, dtype=placeholder.dtype)
+            if generator is not None and value.ndim > 1:
+                value.copy_(torch.randn(value.shape, generator=generator).mul_(0.02))
+            elif name == "weight" and value.ndim == 1:
+                value.fill_(1)
+            setattr(module, name, nn.Parameter(value))

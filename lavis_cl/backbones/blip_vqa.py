@@ -1,0 +1,161 @@
+"""BLIP for VQA: the image encoder, question encoder and answer decoder of LAVIS's `BlipVQA`, under the same names."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import hf_hub_download
+from lavis.common.utils import get_abs_path
+from lavis.models.med import BertConfig, XBertEncoder, XBertLMHeadDecoder
+from lavis.models.vit import VisionTransformerEncoder, interpolate_pos_embed
+from omegaconf import MISSING
+from torch import Tensor, nn
+from transformers import BertTokenizerFast
+from transformers.modeling_utils import no_init_weights
+
+from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
+
+_ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
+
+# Hugging Face's name -> LAVIS's, for the image encoder. The text modules' names agree already.
+_VISION_NAMES = (
+    ("vision_model.", "visual_encoder."),
+    ("embeddings.class_embedding", "cls_token"),
+    ("embeddings.position_embedding", "pos_embed"),
+    ("embeddings.patch_embedding", "patch_embed.proj"),
+    ("encoder.layers", "blocks"),
+    ("self_attn.projection", "attn.proj"),
+    ("self_attn", "attn"),
+    ("layer_norm", "norm"),
+    ("post_layernorm", "norm"),
+)
+
+
+@dataclass
+class BlipVQASettings(BackboneSettings):
+    pretrained: str = MISSING  # a Hugging Face name or folder, or a LAVIS checkpoint's URL or file
+    tokenizer: str = MISSING
+    vit_config: dict[str, Any] = field(default_factory=dict)
+    med_config: dict[str, Any] = field(default_factory=dict)
+
+
+class _RememberingLinear(nn.Linear):
+    """Projects the same tensor only once in a row.
+
+    LAVIS's cross-attention projects its whole source again on every call: the question at each decoding step, and the
+    image for each expert. Those projections are most of BLIP's cost in generation.
+    """
+
+    _last: tuple[Tensor, Tensor] | None = None
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.is_grad_enabled():
+            self._last = None
+            return super().forward(input)
+        if self._last is None or self._last[0] is not input:
+            self._last = (input, super().forward(input))
+        return self._last[1]
+
+
+class _Decoder(XBertLMHeadDecoder):
+    """Masks the question's padding and uses the decoding cache, which LAVIS's generation does not."""
+
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, source: Fused, past_key_values: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        return {
+            "input_ids": input_ids if past_key_values is None else input_ids[:, -1:],
+            "attention_mask": torch.ones_like(input_ids),
+            "past_key_values": past_key_values,
+            "encoder_hidden_states": source.states,
+            "encoder_attention_mask": source.mask,
+        }
+
+
+class BlipVQABackbone(Backbone):
+    Settings = BlipVQASettings
+    # Fine-tuning on answers has all but removed "?" from the decoder. Taught to end on it, it never stops.
+    writes_question_marks = False
+
+    def __init__(self, settings: BlipVQASettings) -> None:
+        super().__init__(settings)
+        self.tokenizer = BertTokenizerFast.from_pretrained(locate(settings.tokenizer))
+        self.tokenizer.add_special_tokens({"bos_token": "[DEC]"})
+        self.tokenizer.add_special_tokens({"additional_special_tokens": ["[ENC]"]})
+        self.end_token_id = self.tokenizer.sep_token_id
+
+        config = BertConfig.from_json_file(get_abs_path("configs/models/med_config.json"))
+        config.update(settings.med_config)
+        self.visual_encoder = VisionTransformerEncoder(img_size=settings.image_size, **settings.vit_config)
+        with no_init_weights():
+            self.text_encoder = XBertEncoder(config, add_pooling_layer=False)
+            self.text_decoder = _Decoder(config)
+        self.text_decoder.tie_weights()
+        for name, layer in self.named_modules():
+            if name.endswith(("crossattention.self.key", "crossattention.self.value")):
+                layer.__class__ = _RememberingLinear
+
+        weights = _read(settings.pretrained)
+        if (positions := weights.get("visual_encoder.pos_embed")) is not None:
+            weights["visual_encoder.pos_embed"] = interpolate_pos_embed(positions, self.visual_encoder)
+        load_weights(self, weights, settings.pretrained)
+
+    @classmethod
+    def weight_sources(cls, settings: BlipVQASettings) -> dict[str, str]:
+        return {"pretrained": settings.pretrained, "tokenizer": settings.tokenizer}
+
+    def adapter_layers(self) -> list[str]:
+        return [name for name, _ in self.named_modules() if _ADAPTED.fullmatch(name)]
+
+    def encode_images(self, pixels: Tensor) -> Tensor:
+        return self.visual_encoder.forward_features(pixels)
+
+    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+        ids, mask = self.tokenize(prompts)
+        ids[:, 0] = self.tokenizer.convert_tokens_to_ids("[ENC]")
+        output = self.text_encoder(ids, attention_mask=mask, encoder_hidden_states=features, return_dict=True)
+        return Fused(output.last_hidden_state, mask)
+
+    def _target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        ids, mask = self.tokenize(texts)
+        return ids[:, 1:], mask[:, 1:]
+
+    def _start_tokens(self, fused: Fused) -> Tensor:
+        return torch.full((len(fused.states), 1), self.tokenizer.bos_token_id, device=self.device)
+
+    def _logits(self, fused: Fused, targets: Tensor) -> Tensor:
+        inputs = torch.cat([self._start_tokens(fused), targets[:, :-1]], dim=1)
+        return self.text_decoder(
+            inputs, encoder_hidden_states=fused.states, encoder_attention_mask=fused.mask, use_cache=False
+        ).logits
+
+    def _search(self, fused: Fused, **options: Any) -> Tensor:
+        # Versions of transformers disagree on which tensors they repeat per beam; none looks inside a `Fused`.
+        beams = options["num_beams"]
+        source = Fused(fused.states.repeat_interleave(beams, dim=0), fused.mask.repeat_interleave(beams, dim=0))
+        return self.text_decoder.generate(
+            input_ids=self._start_tokens(fused),
+            source=source,
+            eos_token_id=self.end_token_id,
+            pad_token_id=self.tokenizer.pad_token_id,
+            **options,
+        )[:, 1:]
+
+
+def _read(source: str) -> dict[str, Tensor]:
+    """The weights under LAVIS's names."""
+    if not is_weight_file(source):
+        folder = Path(locate(source))
+        source = str(folder / "model.safetensors") if folder.is_dir() else hf_hub_download(source, "model.safetensors")
+    return {_lavis_name(name): tensor for name, tensor in read_weights(source).items()}
+
+
+def _lavis_name(name: str) -> str:
+    if name.startswith("vision_model."):
+        for theirs, ours in _VISION_NAMES:
+            name = name.replace(theirs, ours)
+    return name

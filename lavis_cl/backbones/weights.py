@@ -1,0 +1,63 @@
+"""Finds and loads pretrained weights, and refuses to leave a tensor at its random start."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+import torch
+from lavis.common.dist_utils import download_cached_file
+from lavis.common.utils import is_url
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from lavis_cl.errors import UserError
+
+_SHIPPED = "lavis_cl:"
+_WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
+
+
+def locate(source: str) -> str:
+    """Expands `~` and the `lavis_cl:` prefix of files shipped in the package. URLs and hub names pass through."""
+    if source.startswith(_SHIPPED):
+        return str(Path(__file__).parents[1] / source.removeprefix(_SHIPPED))
+    return str(Path(source).expanduser()) if source.startswith("~") else source
+
+
+def is_weight_file(source: str) -> bool:
+    """True for a file or URL; false for a Hugging Face folder or hub name."""
+    return is_url(source) or source.endswith(_WEIGHT_SUFFIXES) or Path(locate(source)).is_file()
+
+
+def check_exists(key: str, source: str) -> None:
+    """Reports a missing local file or folder without loading anything."""
+    path = locate(source)
+    is_local = path.startswith(("/", ".")) or path.endswith(_WEIGHT_SUFFIXES) or path.count("/") > 1
+    if is_local and not is_url(source) and not Path(path).exists():
+        raise UserError(f"model.{key}: {path} does not exist")
+
+
+def read_weights(source: str) -> dict[str, Tensor]:
+    """The tensors of a safetensors file or a LAVIS checkpoint, from a path or URL. No code is unpickled."""
+    path = download_cached_file(source, check_hash=False, progress=True) if is_url(source) else locate(source)
+    if path.endswith(".safetensors"):
+        return load_file(path)
+    stored = torch.load(path, map_location="cpu", weights_only=True)
+    return stored.get("model", stored)
+
+
+def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: str, needed: Iterable[str] = ("",)) -> None:
+    """Loads `weights`, which must cover every parameter whose name starts with one of `needed`.
+
+    Other keys are ignored, as LAVIS's checkpoints also hold heads, queues and momentum copies.
+    """
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for name in parameters.keys() & weights.keys():
+        if parameters[name].shape != weights[name].shape:
+            shapes = f"{tuple(weights[name].shape)}, but the model needs {tuple(parameters[name].shape)}"
+            raise UserError(f"{source} does not fit this model: {name} has shape {shapes}")
+    # A tied parameter has several names, and any one of them serves.
+    covered = {id(parameter) for name, parameter in parameters.items() if name in weights}
+    prefixes = tuple(needed)
+    missing = [name for name, p in parameters.items() if name.startswith(prefixes) and id(p) not in covered]
+    if missing:
+        raise UserError(f"{source} does not fit this model: it lacks {len(missing)} tensors, such as {missing[0]}")
+    module.load_state_dict(weights, strict=False)

@@ -1,0 +1,3 @@
+datasets:
+  scenes:
+    data_type: images

@@ -1,0 +1,3 @@
+datasets:
+  uco_gqa:
+    data_type: images

@@ -1,0 +1,3 @@
+datasets:
+  vqacl:
+    data_type: images

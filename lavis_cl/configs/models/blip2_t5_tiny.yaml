@@ -1,0 +1,23 @@
+model:
+  arch: blip2_t5_cl
+  model_type: tiny
+
+  pretrained: lavis_cl:assets/tiny/qformer.safetensors
+  vit_weights: lavis_cl:assets/tiny/vit.safetensors
+  t5_model: lavis_cl:assets/tiny/t5
+
+  image_size: 64
+  num_query_token: 8
+  vit_config: {patch_size: 16, embed_dim: 128, depth: 2, num_heads: 4, mlp_ratio: 3.0}
+  qformer_config: {hidden_size: 128, num_hidden_layers: 3, num_attention_heads: 4, intermediate_size: 384}
+
+  lora: {rank: 16, scale: 1.0, dropout: 0.0}
+
+preprocess:
+  # No crop, flip or colour change, even in training: they falsify answers about counts, sides and colours.
+  vis_processor:
+    train: {name: blip_image_eval, image_size: "${model.image_size}"}
+    eval: {name: blip_image_eval, image_size: "${model.image_size}"}
+  text_processor:
+    train: {name: blip_question}
+    eval: {name: blip_question}

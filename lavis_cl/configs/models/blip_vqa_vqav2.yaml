@@ -1,0 +1,23 @@
+# Fine-tuned on VQA v2's train and validation sets, which hold every VQACL test question.
+model:
+  arch: blip_vqa_cl
+  model_type: vqav2
+
+  pretrained: Salesforce/blip-vqa-base
+  tokenizer: ${model.pretrained}
+
+  image_size: 384
+  vit_config: {patch_size: 16, embed_dim: 768, depth: 12, num_heads: 12}
+
+  prompt: "{question}"
+  decoding: {num_beams: 3, length_penalty: 1.0}
+  lora: {rank: 16, scale: 1.0, dropout: 0.0}
+
+preprocess:
+  # No crop, flip or colour change, even in training: they falsify answers about counts, sides and colours.
+  vis_processor:
+    train: {name: blip_image_eval, image_size: "${model.image_size}"}
+    eval: {name: blip_image_eval, image_size: "${model.image_size}"}
+  text_processor:
+    train: {name: blip_question}
+    eval: {name: blip_question}

@@ -1,0 +1,1 @@
+../../projects/scenes/blip2_tiny.yaml

@@ -1,0 +1,1 @@
+"""The synthetic benchmark: rendered scenes and questions about them."""

@@ -1,0 +1,167 @@
+"""Dual-purpose experts, from "Learning to Compose: Continual Visual QA through a Dual-Purpose Mixture-of-Experts
+Framework". Each task gets an adapter that answers (VQA) and one that writes questions (VQG). Old experts write
+questions about the new task's images: these teach the router the old tasks, and the most confident are fused into
+the new expert. docs/methods.md lists what the paper leaves open and how it is settled here.
+"""
+
+import logging
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from lavis_cl.backbones.base import Backbone, Decoding, Fused, Generation, clean_question
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Answer, Batch, Method, TaskData, register_method
+from lavis_cl.methods.fusion import Candidate, describe, most_confident, well_formed
+from lavis_cl.methods.router import LstmRouter
+from lavis_cl.settings import require, require_positive
+
+VQG_PROMPT = "Generate a {task} question for the image where the possible answers are {answers}"
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class QuestionDecoding(Decoding):
+    max_new_tokens: int = 32
+
+
+@dataclass
+class DualMoESettings:
+    fusion: bool = True
+    fusion_percentile: float = 90.0
+    fusion_max_images: int | None = None
+    question_decoding: QuestionDecoding = field(default_factory=QuestionDecoding)
+    question_lr_scale: float = 1.0
+    answer_table_size: int = 100
+    router_width: int = 128
+    router_steps: int = 500
+    router_lr: float = 3e-3
+
+    def __post_init__(self) -> None:
+        require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
+        require_positive(self, "fusion_max_images", "question_lr_scale", "answer_table_size")
+        require_positive(self, "router_width", "router_steps", "router_lr")
+
+
+def vqa(expert: int) -> str:
+    return f"vqa_{expert}"
+
+
+def vqg(expert: int) -> str:
+    return f"vqg_{expert}"
+
+
+@register_method("dual_moe")
+class DualMoE(Method):
+    Settings = DualMoESettings
+    settings: DualMoESettings
+
+    def __init__(self, backbone: Backbone, settings: DualMoESettings) -> None:
+        super().__init__(backbone, settings)
+        self.router = LstmRouter(settings.router_width)
+        self.answer_tables: list[dict[str, int]] = []  # per expert: all that is kept of its task's data
+        self._report: dict[str, Any] = {}
+
+    @property
+    def newest(self) -> int:
+        return len(self.tasks) - 1
+
+    def add_task(self, name: str) -> None:
+        super().add_task(name)
+        for adapter in (vqa, vqg):
+            self.backbone.adapters.add(adapter(self.newest), copy_of=adapter(self.newest - 1) if self.newest else None)
+        self.router.add_expert()
+        self.router.requires_grad_(False).eval()
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        fused: list[Record] = []
+        router_questions, reports = [], {}
+        for expert, (candidates, counts) in enumerate(self._write_questions(task)):
+            if not candidates:
+                logger.warning("Expert '%s' wrote no usable question, so the router will forget it.", self.tasks[expert])
+            kept = self._answer_most_confident(task, expert, candidates) if self.settings.fusion else []
+            fused += kept
+            router_questions.append([candidate.question for candidate in candidates])
+            reports[self.tasks[expert]] = counts | describe(candidates, kept)
+        self._report = {"generated_questions": reports}
+        if self.newest:
+            router_questions.append([record.question for record in task.records])
+            task.fit(self.router, self.router.losses(router_questions, self.settings.router_steps), self.settings.router_lr)
+        self.backbone.adapters.train_only(vqa(self.newest), vqg(self.newest))
+        return [*task.records, *fused]
+
+    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        scales = {vqa(self.newest): 1.0, vqg(self.newest): self.settings.question_lr_scale}
+        return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
+
+    def loss(self, batch: Batch) -> Tensor:
+        loss = self.answer_loss(vqa(self.newest), batch)
+        real = batch[[row for row, record in enumerate(batch.records) if not record.generated]]
+        if not real:
+            return loss
+        targets = [clean_question(question) for question in real.questions]
+        if not self.backbone.writes_question_marks:
+            targets = [target.replace("?", "") for target in targets]
+        with self.backbone.adapters.use(vqg(self.newest)):
+            fused = self._fuse_answers(self.newest, real.features, [r.ranked_answers()[:3] for r in real.records])
+            return loss + self.backbone.decode(fused, targets).cross_entropy().mean()
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        self.backbone.adapters.train_only()
+        answers = Counter(record.target for record in task.records)
+        self.answer_tables.append(dict(answers.most_common(self.settings.answer_table_size)))
+        return self._report
+
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        routes = self.router.route(questions)
+        answers = {}
+        for expert in set(routes):
+            rows = [row for row, route in enumerate(routes) if route == expert]
+            texts = self.answer_with(vqa(expert), features[rows], [questions[row] for row in rows])
+            answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
+        return [answers[row] for row in range(len(questions))]
+
+    def export_state(self) -> dict[str, Any]:
+        return {"answer_tables": self.answer_tables}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.answer_tables = state["answer_tables"]
+
+    def _fuse_answers(self, expert: int, features: Tensor, answers: Sequence[Sequence[str]]) -> Fused:
+        prompts = [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]
+        return self.backbone.fuse(features, prompts)
+
+    def _write_questions(self, task: TaskData) -> list[tuple[list[Candidate], dict[str, int]]]:
+        """Each earlier expert writes one question per training record, for an answer drawn from its table."""
+        if not self.newest:
+            return []
+        images = sorted({record.image for record in task.records})
+        chosen = set(random.sample(images, min(len(images), self.settings.fusion_max_images or len(images))))
+        records = [record for record in task.records if record.image in chosen]
+
+        def write(batch: Batch) -> list[tuple[Generation, ...]]:
+            by_expert = []
+            for expert, table in enumerate(self.answer_tables):
+                drawn = random.choices(list(table), weights=list(table.values()), k=len(batch))
+                with self.backbone.adapters.use(vqg(expert)):
+                    fused = self._fuse_answers(expert, batch.features, [[answer] for answer in drawn])
+                    by_expert.append(self.backbone.generate(fused, self.settings.question_decoding))
+            return list(zip(*by_expert, strict=True))
+
+        by_record = task.map(write, records, "writing questions")
+        return [well_formed([r.image for r in records], generations) for generations in zip(*by_record, strict=True)]
+
+    def _answer_most_confident(self, task: TaskData, expert: int, candidates: Sequence[Candidate]) -> list[Record]:
+        name = self.tasks[expert]
+        asked = [
+            Record(f"generated-{expert}-{index}", candidate.image, candidate.question, (), name, generated=True)
+            for index, candidate in enumerate(most_confident(candidates, self.settings.fusion_percentile))
+        ]
+        answer = partial(self.answer_with, vqa(expert))
+        texts = task.map(lambda batch: answer(batch.features, batch.questions), asked, f"answering {name} questions")
+        return [replace(record, answers=(text,)) for record, text in zip(asked, texts, strict=True) if text]

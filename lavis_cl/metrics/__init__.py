@@ -1,0 +1,1 @@
+"""Pure functions: the score of an answer, and the summaries of an accuracy matrix."""

@@ -1,0 +1,75 @@
+"""A checkpoint's folder: what was learned, in safetensors and JSON, and never the frozen backbone."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from lavis_cl.errors import UserError
+from lavis_cl.files import read_versioned, replacing, write_json
+from lavis_cl.settings import differences
+
+FORMAT_VERSION = 1
+ABOUT = "checkpoint.json"
+TENSORS = "tensors.safetensors"
+# With another value in one of these, the stored tensors would load and then mean something else.
+_BINDING_KEYS = ("arch", "image_size", "prompt", "lora.rank", "lora.scale", "method.name")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.about = read_versioned(folder / ABOUT, FORMAT_VERSION)
+        self.tasks: list[str] = self.about["tasks"]
+
+    @property
+    def run_folder(self) -> Path:
+        """The run that holds it, or its own folder if it was copied out of the run."""
+        return self.folder.parents[1] if self.folder.parent.name == "checkpoints" else self.folder
+
+    @staticmethod
+    def folder_for(run: Path, tasks_learned: int) -> Path:
+        return run / "checkpoints" / f"task_{tasks_learned:02d}"
+
+    @classmethod
+    def latest(cls, run: Path) -> "Checkpoint | None":
+        numbers = [folder.name.removeprefix("task_") for folder in run.glob("checkpoints/task_*")]
+        learned = [int(number) for number in numbers if number.isdigit()]
+        return cls(cls.folder_for(run, max(learned))) if learned else None
+
+    @classmethod
+    def find(cls, path: Path) -> "Checkpoint":
+        """`path` is a checkpoint's folder, or a run's folder for its latest checkpoint."""
+        checkpoint = cls(path) if (path / ABOUT).is_file() else cls.latest(path)
+        if checkpoint is None:
+            raise UserError(f"no checkpoint in {path}: expected a run's output folder or one of its checkpoints/task_*")
+        return checkpoint
+
+    @staticmethod
+    def write(folder: Path, about: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        with replacing(folder) as temporary:
+            write_json(temporary / ABOUT, {"format_version": FORMAT_VERSION, **about})
+            # On a GPU the LSTM's tensors share one block of memory, which safetensors refuses.
+            save_file({key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, temporary / TENSORS)
+
+    def check_settings(self, section: dict[str, Any]) -> None:
+        changed = [f"model.{k} {text}" for k, text in differences(self.about["model"], section).items() if k in _BINDING_KEYS]
+        if changed:
+            raise UserError(f"{self.folder} was trained with other settings: {'; '.join(changed)}")
+
+    def copy_into(self, tensors: Mapping[str, Tensor]) -> None:
+        """Fills `tensors` in place. The file must hold exactly these names and shapes."""
+        path = self.folder / TENSORS
+        try:
+            stored = load_file(path)
+        except (OSError, SafetensorError) as error:
+            raise UserError(f"cannot read {path}: {error}") from None
+        if missing := sorted(tensors.keys() - stored.keys()):
+            raise UserError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+        for key, value in stored.items():
+            if key not in tensors or tensors[key].shape != value.shape:
+                raise UserError(f"{path} does not fit the configured model: {key} is unexpected or has another shape")
+            tensors[key].copy_(value)

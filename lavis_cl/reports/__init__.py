@@ -1,0 +1,1 @@
+"""What a person reads, made from a run's results alone."""

@@ -1,0 +1,118 @@
+"""Turns lists of records into batches of image features."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from lavis.common.dist_utils import get_rank, get_world_size
+from lavis.common.registry import registry
+from omegaconf import OmegaConf
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from lavis_cl.datasets.images import decode_image
+from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.shards import StoredImage
+from lavis_cl.errors import UserError
+from lavis_cl.methods.base import Batch
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.progress import progress
+from lavis_cl.runners.devices import gather
+from lavis_cl.runners.feature_cache import FeatureCache
+from lavis_cl.runners.settings import RunSettings
+from lavis_cl.seeds import seed_everything
+
+T = TypeVar("T")
+Images = Mapping[str, StoredImage]
+_DETERMINISTIC_PROCESSORS = ("blip_image_eval",)
+
+
+def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+class _Reading(Dataset[Any]):
+    """The workers' share. Per batch and distinct image: its cached features, or else its pixels."""
+
+    def __init__(
+        self, images: Images, batches: Sequence[Sequence[Record]], transform: Any, cache: FeatureCache | None
+    ) -> None:
+        self.images, self.batches, self.transform, self.cache = images, batches, transform, cache
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __getitem__(self, index: int) -> tuple[dict[str, Tensor], dict[str, Tensor]] | UserError:
+        features, pixels = {}, {}
+        for name in dict.fromkeys(record.image for record in self.batches[index]):
+            if self.cache and (cached := self.cache.get(self.images[name].sha256)) is not None:
+                features[name] = cached
+                continue
+            try:
+                pixels[name] = self.transform(decode_image(self.images[name].read(), name))
+            except UserError as error:
+                return error  # raised in a worker, it would arrive wrapped in a traceback
+        return features, pixels
+
+
+class BatchSource:
+    def __init__(self, model: ContinualModel, processor: dict[str, Any], cache_dir: Path, run: RunSettings) -> None:
+        self._model = model
+        self._run = run
+        self._transform = registry.get_processor_class(processor["name"]).from_config(OmegaConf.create(processor))
+        self._cache = None
+        if processor["name"] in _DETERMINISTIC_PROCESSORS and run.feature_cache_gb > 0:
+            origin: dict[str, object] = {
+                "weights": model.backbone.fingerprint,
+                "architecture": getattr(model.settings.backbone, "vit_config", None),
+                "processor": processor,
+                "arithmetic": [model.device.type, str(model.dtype)],
+            }
+            self._cache = FeatureCache(cache_dir / "features", origin, run.feature_cache_gb)
+
+    def load(self, images: Images, batches: Sequence[Sequence[Record]]) -> Iterator[Batch]:
+        """The given batches, in the given order, whatever the number of workers."""
+        loader = DataLoader(
+            _Reading(images, batches, self._transform, self._cache),
+            batch_size=None,
+            num_workers=self._run.num_workers,
+            generator=torch.Generator().manual_seed(torch.initial_seed()),
+        )
+        for records, item in zip(batches, loader, strict=True):
+            if isinstance(item, UserError):
+                raise item
+            features, pixels = item
+            features |= self._encode(images, pixels)
+            yield Batch(torch.stack([features[r.image].to(self._model.device) for r in records]), list(records))
+
+    @torch.no_grad()
+    def map(self, function: Callable[[Batch], list[T]], images: Images, records: Sequence[Record], label: str) -> list[T]:
+        """One result per record. Ranks take whole batches in turn, and each batch has its own seed, so every record is
+        handled exactly once and the results do not depend on the number of ranks."""
+        seed = random.getrandbits(63)
+        batches = chunks(records, self._run.batch_size_eval)
+        mine = range(get_rank(), len(batches), get_world_size())
+        loaded = progress(self.load(images, [batches[index] for index in mine]), total=len(mine), desc=label)
+        results = {}
+        for index, batch in zip(mine, loaded, strict=True):
+            seed_everything(seed, index)
+            results[index] = function(batch)
+        seed_everything(seed, "done")
+        results = {index: values for share in gather(results) for index, values in share.items()}
+        return [value for index in range(len(batches)) for value in results[index]]
+
+    def _encode(self, images: Images, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+        features = {}
+        if self._cache:  # workers read ahead, so some have been encoded since
+            features = {name: f for name in pixels if (f := self._cache.get(images[name].sha256)) is not None}
+        # On a CPU, one at a time costs little and gives the same bits whichever run fills the cache.
+        size = 1 if self._model.device.type == "cpu" else self._run.batch_size_eval
+        for names in chunks([name for name in pixels if name not in features], size):
+            encoded = self._model.encode_images(torch.stack([pixels[name] for name in names]))
+            for name, value in zip(names, encoded, strict=True):
+                features[name] = value
+                if self._cache:
+                    self._cache.put(images[name].sha256, value)
+        return features

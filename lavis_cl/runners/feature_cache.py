@@ -1,0 +1,55 @@
+"""Image features on disk, so that the frozen image encoder sees each image once, across tasks, epochs and runs."""
+
+import hashlib
+import json
+import logging
+import shutil
+from pathlib import Path
+
+from lavis.common.dist_utils import get_world_size
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from lavis_cl.files import replacing
+
+FORMAT_VERSION = 1
+SPARE_BYTES = 5 * 10**9  # left free on the disk, for checkpoints
+logger = logging.getLogger(__name__)
+
+
+class FeatureCache:
+    """Entries are named by the image's hash, in a folder named by `origin`: all else that the features depend on."""
+
+    def __init__(self, root: Path, origin: dict[str, object], budget_gb: float) -> None:
+        name = hashlib.sha256(json.dumps([FORMAT_VERSION, origin], sort_keys=True).encode()).hexdigest()[:16]
+        self.folder = root / name
+        used = sum(path.stat().st_size for path in self.folder.glob("*/*.safetensors"))
+        self._room = (budget_gb * 10**9 - used) / get_world_size()
+        self._full = False
+
+    def get(self, image_sha256: str) -> Tensor | None:
+        path = self._path(image_sha256)
+        try:
+            return load(path.read_bytes())["features"]
+        except FileNotFoundError:
+            return None
+        except SafetensorError:
+            logger.warning("%s is damaged; its image is encoded again.", path)
+            return None
+
+    def put(self, image_sha256: str, features: Tensor) -> None:
+        if self._full:
+            return
+        data = save({"features": features.to("cpu", copy=True).contiguous()})
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if len(data) > min(self._room, shutil.disk_usage(self.folder).free - SPARE_BYTES):
+            self._full = True
+            logger.warning("No more room in %s: images not yet in it are encoded each time they are used.", self.folder)
+            return
+        self._room -= len(data)
+        with replacing(self._path(image_sha256)) as temporary:
+            temporary.write_bytes(data)
+
+    def _path(self, image_sha256: str) -> Path:
+        return self.folder / image_sha256[:2] / f"{image_sha256}.safetensors"

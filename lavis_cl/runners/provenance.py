@@ -1,0 +1,48 @@
+"""The part of `results.json` that says what was run, so that two results can be compared."""
+
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import lavis_cl
+from lavis_cl.datasets.base import Benchmark
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.runners.config import ContinualConfig
+
+
+def data_checksums(benchmark: Benchmark) -> dict[str, dict[str, str]]:
+    return {
+        split: {task: shards.manifest["content_sha256"] for task, shards in by_task.items()}
+        for split, by_task in benchmark.splits.items()
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # LAVIS is often run from a checkout on the path
+        return None
+
+
+def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualModel) -> dict[str, Any]:
+    sections = config.sections()
+    packages = ("salesforce-lavis", "torch", "transformers", "peft")
+    return {
+        "benchmark": {"name": benchmark.name, "note": benchmark.note},
+        "split": config.run.eval_split,
+        "scorer": benchmark.scorer,
+        "seed": config.run.seed,
+        "method": sections["model"]["method"],
+        "backbone": {
+            "arch": config.model.arch,
+            "model_type": config.model.model_type,
+            "weights": model.BACKBONE.weight_sources(config.model.backbone),
+            "fingerprint": model.backbone.fingerprint,
+            "precision": str(model.dtype).removeprefix("torch."),
+        },
+        "sample_counts": {
+            split: {task: len(shards) for task, shards in by_task.items()} for split, by_task in benchmark.splits.items()
+        },
+        "data_sha256": data_checksums(benchmark),
+        "versions": {"lavis-cl": lavis_cl.__version__, **{package: _version(package) for package in packages}},
+        "config": sections,
+    }

@@ -1,0 +1,30 @@
+"""Which records each rank trains on in each optimiser step."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lavis_cl.datasets.records import Record
+from lavis_cl.runners.batches import chunks
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    records: Sequence[Record]
+    weight: float  # of its mean loss, so that DDP's mean over ranks is the mean over the step's samples
+
+
+def plan_epoch(
+    records: Sequence[Record], seed: int, step_size: int, batch_size: int, rank: int, world_size: int
+) -> list[list[MicroBatch]]:
+    """This rank's micro-batches for each step of one epoch.
+
+    The steps depend on the seed and the step size alone. No record is dropped or repeated to even out the ranks: a rank
+    with no share of a step runs one record at weight 0, so that it still joins the exchange of gradients.
+    """
+    shuffled = random.Random(seed).sample(records, len(records))
+    return [
+        [MicroBatch(part, len(part) * world_size / len(step)) for part in chunks(step[rank::world_size], batch_size)]
+        or [MicroBatch(step[:1], 0.0)]
+        for step in chunks(shuffled, step_size)
+    ]

@@ -1,0 +1,65 @@
+"""Checks a section of the configuration against the dataclass that declares its keys."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar, cast, get_type_hints
+
+from omegaconf import OmegaConf
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
+
+from lavis_cl.errors import UserError, unknown
+
+S = TypeVar("S")
+
+
+class InvalidSetting(ValueError):
+    """Raised by a settings dataclass; `parse_settings` adds the section's name."""
+
+
+def require(holds: bool, message: str) -> None:
+    """For `__post_init__`. `message` starts with the key that it is about."""
+    if not holds:
+        raise InvalidSetting(message)
+
+
+def require_positive(settings: object, *keys: str) -> None:
+    """Each of `keys` must be above zero, or null where its type allows that."""
+    for key in keys:
+        value = getattr(settings, key)
+        require(value is None or value > 0, f"{key} must be above 0, not {value}")
+
+
+def parse_settings(schema: type[S], values: Any, section: str, other_keys: Sequence[str] = ()) -> S:
+    """Builds `schema` from a mapping, less `other_keys`. Unknown keys, wrong types and bad values raise `UserError`."""
+    if OmegaConf.is_config(values):
+        values = OmegaConf.to_container(values, resolve=True)
+    if not isinstance(values, Mapping):
+        raise UserError(f"{section} must be a section of keys, not {values!r}")
+    types = get_type_hints(schema)
+    values = {key: value for key, value in values.items() if key not in other_keys}
+    for key, value in values.items():
+        if key not in types:
+            raise unknown("key", key, [*types, *other_keys], prefix=f"{section}.")
+        if dataclasses.is_dataclass(types[key]):
+            parse_settings(types[key], value, f"{section}.{key}")
+    try:
+        return cast(S, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+    except MissingMandatoryValue as error:
+        raise UserError(f"{section}.{error.full_key} is not set; add --options {section}.{error.full_key}=...") from None
+    except OmegaConfBaseException as error:
+        where = f"{section}.{error.full_key}" if error.full_key else section
+        raise UserError(f"{where}: {str(error).splitlines()[0]}") from None
+    except InvalidSetting as error:
+        raise UserError(f"{section}.{error}") from None
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """For each dotted key whose value changed, a phrase that gives both values."""
+    changed = {}
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, Mapping) and isinstance(after, Mapping):
+            changed |= {f"{key}.{inner}": text for inner, text in differences(before, after).items()}
+        elif before != after:
+            changed[key] = f"was {before!r}, is now {after!r}"
+    return changed

@@ -1,0 +1,23 @@
+# The quickstart: the shipped tiny BLIP-2 on the synthetic benchmark. Minutes on a CPU, offline.
+model:
+  arch: blip2_t5_cl
+  model_type: tiny
+  decoding: {num_beams: 1}
+  method:
+    name: dual_moe
+    fusion_max_images: 200
+    question_decoding: {num_beams: 1, temperature: 1.0}
+    router_width: 64
+    router_steps: 150
+
+datasets:
+  scenes: {}
+
+run:
+  output_dir: output/scenes/blip2_tiny
+  shuffled_control: true
+  precision: fp32
+  max_epoch: 3
+  batch_size_train: 32
+  batch_size_eval: 100
+  init_lr: 3.0e-3
