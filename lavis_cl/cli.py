@@ -34,7 +34,12 @@ def _parser() -> argparse.ArgumentParser:
         else:
             subparser.add_argument("--cfg-path", required=True, help="a project's YAML file")
         subparser.add_argument(
-            "--options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override the file's settings"
+            "--options",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="KEY=VALUE",
+            help="override the file's settings",
         )
     return parser
 

@@ -45,7 +45,9 @@ def parse_settings(schema: type[S], values: Any, section: str, other_keys: Seque
     try:
         return cast(S, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
     except MissingMandatoryValue as error:
-        raise UserError(f"{section}.{error.full_key} is not set; add --options {section}.{error.full_key}=...") from None
+        raise UserError(
+            f"{section}.{error.full_key} is not set; add --options {section}.{error.full_key}=..."
+        ) from None
     except OmegaConfBaseException as error:
         where = f"{section}.{error.full_key}" if error.full_key else section
         raise UserError(f"{where}: {str(error).splitlines()[0]}") from None

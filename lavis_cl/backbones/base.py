@@ -1,7 +1,7 @@
 """The backbone seam: one frozen vision-language model that knows nothing about tasks.
 
-    pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)--> TokenLogits
-                                                                \\-generate-------> Generation
+pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)--> TokenLogits
+                                                            \\-generate-------> Generation
 """
 
 import hashlib

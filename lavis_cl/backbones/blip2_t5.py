@@ -72,7 +72,10 @@ class Blip2T5Backbone(Backbone):
 
     def _build_vision(self, settings: Blip2T5Settings, t5_width: int) -> None:
         self.visual_encoder = eva_vit.VisionTransformer(
-            img_size=settings.image_size, qkv_bias=True, norm_layer=partial(nn.LayerNorm, eps=1e-6), **settings.vit_config
+            img_size=settings.image_size,
+            qkv_bias=True,
+            norm_layer=partial(nn.LayerNorm, eps=1e-6),
+            **settings.vit_config,
         )
         self.ln_vision = LayerNorm(self.visual_encoder.num_features)
         config = Qformer.BertConfig(  # its defaults are bert-base-uncased's
@@ -114,13 +117,16 @@ class Blip2T5Backbone(Backbone):
         return self.ln_vision(self.visual_encoder(pixels))
 
     def query(self, features: Tensor) -> Tensor:
-        """(batch, queries, T5 width): the image as T5 receives it. It does not depend on the question."""
+        """(batch, queries, width): the Q-Former's output, which does not depend on the question."""
         queries = self.query_tokens.expand(len(features), -1, -1)
         output = self.Qformer["bert"](query_embeds=queries, encoder_hidden_states=features, return_dict=True)
-        return self.t5_proj(output.last_hidden_state)
+        return output.last_hidden_state
 
     def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
-        visual = self.query(features)
+        return self.read(self.t5_proj(self.query(features)), prompts)
+
+    def read(self, visual: Tensor, prompts: Sequence[str]) -> Fused:
+        """Runs T5's encoder on `visual`, (batch, queries, T5 width), followed by the prompt."""
         ids, mask = self.tokenize(prompts)
         embeddings = torch.cat([visual, self.t5_model.encoder.embed_tokens(ids)], dim=1)
         mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)

@@ -72,6 +72,8 @@ class VQACLBuilder(FolderBuilder):
         """VQACL's loaders keep an image only if its COCO category id is below 80, and the published counts show it."""
         path = self.path(self.settings.category_map)
         if not path.is_file():
-            raise UserError(f"{path} is missing; get it from VQACL's repository, or set datasets.vqacl.image_filter=false")
+            raise UserError(
+                f"{path} is missing; get it from VQACL's repository, or set datasets.vqacl.image_filter=false"
+            )
         with expecting(path, "VQACL's ImgId_cate_map.json"):
             return {image for image, category in read_json(path).items() if category < 80}

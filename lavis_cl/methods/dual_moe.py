@@ -83,7 +83,9 @@ class DualMoE(Method):
         router_questions, reports = [], {}
         for expert, (candidates, counts) in enumerate(self._write_questions(task)):
             if not candidates:
-                logger.warning("Expert '%s' wrote no usable question, so the router will forget it.", self.tasks[expert])
+                logger.warning(
+                    "Expert '%s' wrote no usable question, so the router will forget it.", self.tasks[expert]
+                )
             kept = self._answer_most_confident(task, expert, candidates) if self.settings.fusion else []
             fused += kept
             router_questions.append([candidate.question for candidate in candidates])
@@ -91,7 +93,9 @@ class DualMoE(Method):
         self._report = {"generated_questions": reports}
         if self.newest:
             router_questions.append([record.question for record in task.records])
-            task.fit(self.router, self.router.losses(router_questions, self.settings.router_steps), self.settings.router_lr)
+            task.fit(
+                self.router, self.router.losses(router_questions, self.settings.router_steps), self.settings.router_lr
+            )
         self.backbone.adapters.train_only(vqa(self.newest), vqg(self.newest))
         return [*task.records, *fused]
 

@@ -56,7 +56,9 @@ class Checkpoint:
             save_file({key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, temporary / TENSORS)
 
     def check_settings(self, section: dict[str, Any]) -> None:
-        changed = [f"model.{k} {text}" for k, text in differences(self.about["model"], section).items() if k in _BINDING_KEYS]
+        changed = [
+            f"model.{k} {text}" for k, text in differences(self.about["model"], section).items() if k in _BINDING_KEYS
+        ]
         if changed:
             raise UserError(f"{self.folder} was trained with other settings: {'; '.join(changed)}")
 

@@ -45,7 +45,9 @@ class ContinualModel(BaseModel):
     BACKBONE: ClassVar[type[Backbone]]
     PRETRAINED_MODEL_CONFIG_DICT: ClassVar[dict[str, str]]
 
-    def __init__(self, settings: ModelSettings, device: torch.device = _CPU, dtype: torch.dtype = torch.float32) -> None:
+    def __init__(
+        self, settings: ModelSettings, device: torch.device = _CPU, dtype: torch.dtype = torch.float32
+    ) -> None:
         super().__init__()
         self.settings = settings
         self.dtype = dtype
@@ -115,7 +117,9 @@ class ContinualModel(BaseModel):
     def learned_tensors(self) -> dict[str, Tensor]:
         """Every adapter, old or new, and the method's own tensors. They share memory with the model."""
         adapters = self.backbone.adapters
-        tensors = {f"adapters/{n}/{key}": p.detach() for n in adapters.names for key, p in adapters.parameters(n).items()}
+        tensors = {
+            f"adapters/{n}/{key}": p.detach() for n in adapters.names for key, p in adapters.parameters(n).items()
+        }
         return tensors | {f"method/{key}": tensor for key, tensor in self.method.state_dict().items()}
 
     def save_checkpoint(self, folder: Path, training: list[dict[str, Any]]) -> None:

@@ -88,7 +88,9 @@ class BatchSource:
             yield Batch(torch.stack([features[r.image].to(self._model.device) for r in records]), list(records))
 
     @torch.no_grad()
-    def map(self, function: Callable[[Batch], list[T]], images: Images, records: Sequence[Record], label: str) -> list[T]:
+    def map(
+        self, function: Callable[[Batch], list[T]], images: Images, records: Sequence[Record], label: str
+    ) -> list[T]:
         """One result per record. Ranks take whole batches in turn, and each batch has its own seed, so every record is
         handled exactly once and the results do not depend on the number of ranks."""
         seed = random.getrandbits(63)

@@ -37,7 +37,9 @@ def evaluate(config: ContinualConfig) -> dict[str, Any]:
     checkpoint = Checkpoint.find(Path(config.model_cfg.checkpoint).expanduser())
     checkpoint.check_settings(config.model.as_section())
     if not set(checkpoint.tasks) & set(config.builder.tasks):
-        raise UserError(f"{checkpoint.folder} learned {', '.join(checkpoint.tasks)}: none is among the configured tasks")
+        raise UserError(
+            f"{checkpoint.folder} learned {', '.join(checkpoint.tasks)}: none is among the configured tasks"
+        )
     with _runner(config, config.builder.build_datasets([config.run.eval_split])) as runner:
         return runner.evaluate(checkpoint)
 

@@ -70,7 +70,9 @@ class RunnerContinual(RunnerBase):
         results, checkpoint = folder.read_results(), Checkpoint.latest(self.output_dir)
         barrier()  # all ranks have seen the same folder before one writes to it
         if results is None:
-            results = {"complete": False, "matrix": [], "routing": [], "training": []} | self._begin(scoring, self.tasks)
+            results = {"complete": False, "matrix": [], "routing": [], "training": []} | self._begin(
+                scoring, self.tasks
+            )
             folder.write_results(results)
         else:
             self._resume(results, checkpoint)
@@ -118,7 +120,12 @@ class RunnerContinual(RunnerBase):
     def _begin(self, scoring: Scoring, tasks: list[str]) -> dict[str, Any]:
         zero_shot = scoring.zero_shot(tasks)
         logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(zero_shot["zero_shot"]), zero_shot["zero_shot"])
-        pending = {"metrics": dict.fromkeys(METRICS), "router_accuracy": None, "shuffled_images": None, "thumbnails": {}}
+        pending = {
+            "metrics": dict.fromkeys(METRICS),
+            "router_accuracy": None,
+            "shuffled_images": None,
+            "thumbnails": {},
+        }
         return {"tasks": tasks} | zero_shot | pending | provenance(self.config, self.datasets, self.model)
 
     def _finish(self, results: dict[str, Any], scoring: Scoring, routing: list[float] | None) -> None:

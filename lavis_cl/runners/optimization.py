@@ -83,7 +83,9 @@ def optimize(
     schedule = Schedule(optimizer, run, steps_per_epoch)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     objective: Any = _Objective(model, parameters)
-    if world_size > 1:  # an adapter can sit out a batch, as the question writer does when all its samples are fused ones
+    if (
+        world_size > 1
+    ):  # an adapter can sit out a batch, as the question writer does when all its samples are fused ones
         objective = DistributedDataParallel(objective, find_unused_parameters=True)
 
     model.train()

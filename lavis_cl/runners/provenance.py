@@ -40,7 +40,8 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
             "precision": str(model.dtype).removeprefix("torch."),
         },
         "sample_counts": {
-            split: {task: len(shards) for task, shards in by_task.items()} for split, by_task in benchmark.splits.items()
+            split: {task: len(shards) for task, shards in by_task.items()}
+            for split, by_task in benchmark.splits.items()
         },
         "data_sha256": data_checksums(benchmark),
         "versions": {"lavis-cl": lavis_cl.__version__, **{package: _version(package) for package in packages}},

@@ -45,7 +45,9 @@ class Scoring:
             if COMPOSITIONAL in predictions:
                 closing["compositional"]["accuracy"] = accuracy(predictions[COMPOSITIONAL])
             for task in tasks:
-                closing["thumbnails"] |= self._folder.write_thumbnails(predictions[task], self._shards[task].images) or {}
+                closing["thumbnails"] |= (
+                    self._folder.write_thumbnails(predictions[task], self._shards[task].images) or {}
+                )
         routing = [routing_accuracy(predictions[task]) for task in tasks]
         return [accuracy(predictions[task]) for task in tasks], None if None in routing else routing
 

@@ -36,7 +36,9 @@ class CurrentTask:
         optimizer = torch.optim.Adam(module.parameters(), lr=learning_rate, fused=True)
         for step, loss in enumerate(losses, 1):
             if not loss.isfinite():
-                raise UserError(f"task '{self.name}', step {step}: the loss of {type(module).__name__} is {loss.item()}")
+                raise UserError(
+                    f"task '{self.name}', step {step}: the loss of {type(module).__name__} is {loss.item()}"
+                )
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

@@ -1,41 +1,71 @@
 """The text that the tiny BLIP-2 is pre-trained on. No question here is ever paired with an image."""
 
 import random
+from typing import NamedTuple
 
 from lavis_cl.datasets.scenes.questions import TASKS, ask
-from lavis_cl.datasets.scenes.world import PLACES, Scene, draw_scene
+from lavis_cl.datasets.scenes.world import PLACES, Group, Scene, draw_scene
 
 CAPTION_PROMPT = "a picture of"
+NOTHING = "nothing"
 _LEAD_INS = ("it's", "that's", "there's", "here's", "this is", "we see", "looks like", "seems like", "maybe", "surely")
+
+
+class TextExample(NamedTuple):
+    notes: list[str]  # phrases that describe a scene, as many as the Q-Former has queries
+    prompt: str
+    target: str
 
 
 def pretraining_scene(rng: random.Random) -> Scene:
     return draw_scene(rng, "pretrain")
 
 
+def phrase(group: Group | None) -> str:
+    return f"{group.color} {group.shape}" if group else NOTHING
+
+
 def caption(scene: Scene) -> str:
-    groups = sorted(scene.groups, key=lambda group: PLACES.index(group.place))
-    return " and ".join(f"{g.count} {g.color} {g.shape}{'s' * (g.count > 1)} {g.place}" for g in groups)
+    """Like most captions on the web, it names things and says neither how many nor where."""
+    return " and ".join(sorted(map(phrase, scene.groups)))
 
 
-def reading_example(rng: random.Random) -> tuple[str, str]:
-    """A question answered from a written caption. Some ask for a style of answer, so that T5 can be steered."""
+def by_query(scene: Scene) -> list[Group | None]:
+    """The group that each of the eight queries stands for: two queries for each quarter of the picture."""
+    groups = {group.place: group for group in scene.groups}
+    return [groups.get(place) for place in PLACES for _ in range(2)]
+
+
+def _notes(scene: Scene, rng: random.Random, instruction: str = "") -> list[str]:
+    notes = []
+    with_count, with_place = rng.random() < 0.85, rng.random() < 0.85
+    for group in by_query(scene):
+        details = f" {group.count}" * with_count + f" {group.place}" * with_place if group else ""
+        notes.append(phrase(group) + details)
+    rng.shuffle(notes)
+    if instruction:
+        notes[notes.index(NOTHING)] = instruction
+    return notes
+
+
+def reading_example(rng: random.Random) -> TextExample:
+    """A question answered from written notes. Some notes ask for a style of answer, so that T5 can be steered."""
     scene = pretraining_scene(rng)
     question, answer = ask(scene, rng.choice(TASKS), rng)
-    style = ""
+    instruction = ""
     if rng.random() < 0.2:
         if answer in ("yes", "no"):
             code = 2 * rng.randrange(8)
-            style, answer = f" code {code:03o}", f"{code + (answer == 'no'):03o}"
+            instruction, answer = f"code {code:03o}", f"{code + (answer == 'no'):03o}"
         else:
             lead_in = rng.choice(_LEAD_INS)
-            style, answer = f" say {lead_in}", f"{lead_in} {answer}"
-    return f"{caption(scene)}{style} Question: {question.lower()} Short answer:", answer
+            instruction, answer = f"say {lead_in}", f"{lead_in} {answer}"
+    return TextExample(_notes(scene, rng, instruction), f"Question: {question.lower()} Short answer:", answer)
 
 
-def writing_example(rng: random.Random) -> tuple[str, str]:
-    """A question written from a caption and an answer."""
+def writing_example(rng: random.Random) -> TextExample:
+    """A question written from notes and an answer."""
     scene, task = pretraining_scene(rng), rng.choice(TASKS)
     question, answer = ask(scene, task, rng)
     prompt = f"Generate a {task} question for the image where the possible answers are {answer}"
-    return f"{caption(scene)} {prompt}", question.lower()
+    return TextExample(_notes(scene, rng), prompt, question.lower())

@@ -2,9 +2,11 @@
 
 As in the real model, seeing and reading are learned apart, and no image ever comes with a question:
 
-- ViT, Q-Former and T5 caption rendered scenes. Linear heads, dropped afterwards, also predict the caption's words at
-  the patch and the query they belong to, which stands in for a pretrained ViT and BLIP-2's first stage.
-- T5 answers and writes questions about written captions.
+- ViT, Q-Former and T5 caption rendered scenes. In place of a pretrained ViT and of BLIP-2's first stage, each query is
+  also drawn towards the embedding of its phrase of the caption, and linear heads (dropped afterwards) predict colour,
+  shape and count from the patches and queries.
+- T5 answers and writes questions about written notes. It gets each note as one vector, the sum of its word embeddings:
+  a T5 this small does not learn within minutes to tie an adjective to its noun by word order.
 """
 
 import argparse
@@ -12,9 +14,9 @@ import random
 from collections.abc import Sequence
 from pathlib import Path
 
+import corpus
 import torch
 import torch.nn.functional as F
-from corpus import CAPTION_PROMPT, caption, pretraining_scene, reading_example, writing_example
 from lavis.models.blip2_models.modeling_t5 import T5Config, T5ForConditionalGeneration
 from lavis.processors.blip_processors import BlipImageEvalProcessor
 from omegaconf import OmegaConf
@@ -25,18 +27,19 @@ from torch import Tensor, nn
 from transformers import T5TokenizerFast, get_cosine_schedule_with_warmup
 
 import lavis_cl
-from lavis_cl.backbones.base import Fused
 from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone, Blip2T5Settings
-from lavis_cl.datasets.scenes.world import COLORS, PLACES, SHAPES, SIZE, Group, Scene, occupied_cells, render
+from lavis_cl.datasets.scenes.world import COLORS, SHAPES, SIZE, Group, Scene, occupied_cells, render
 from lavis_cl.seeds import seed_everything
 
 WIDTH = 128
+NOISE = 0.5  # on the notes, so that T5 also reads vectors that are only near a phrase
 WORDS = 8  # classes per attribute, with 0 for "nothing here"
 
 
 def write_t5_folder(folder: Path, rng: random.Random) -> None:
     """A byte-level tokenizer, so that any text can be written, and T5's configuration."""
-    texts = [text for _ in range(3000) for text in (*reading_example(rng), *writing_example(rng), CAPTION_PROMPT)]
+    examples = [draw(rng) for _ in range(3000) for draw in (corpus.reading_example, corpus.writing_example)]
+    texts = [text for e in examples for text in (*e.notes, e.prompt, e.target, f"{corpus.CAPTION_PROMPT} and")]
     bpe = ByteLevelBPETokenizer(add_prefix_space=True)
     bpe.train_from_iterator(texts, vocab_size=640, special_tokens=["<pad>", "</s>", "<unk>"], show_progress=False)
     bpe.post_processor = TemplateProcessing(single="$A </s>", special_tokens=[("</s>", 1)])
@@ -81,31 +84,43 @@ def word_loss(logits: Tensor, groups: list[list[Group | None]], attributes: int)
     return F.cross_entropy(logits.reshape(-1, WORDS), labels.flatten())
 
 
+def embed_notes(backbone: Blip2T5Backbone, notes: Sequence[Sequence[str]]) -> Tensor:
+    """(batch, notes, width): the sum of each note's word embeddings."""
+    ids, mask = backbone.tokenize([note for row in notes for note in row])
+    is_word = mask * (ids != backbone.end_token_id)
+    return (backbone.t5_model.shared(ids) * is_word[..., None]).sum(1).view(len(notes), -1, WIDTH)
+
+
 def seeing_losses(backbone: Blip2T5Backbone, heads: nn.ModuleDict, scenes: Sequence[Scene]) -> dict[str, Tensor]:
     transform = BlipImageEvalProcessor(SIZE)
     features = backbone.encode_images(torch.stack([transform(render(scene)) for scene in scenes]))
     by_patch = [[cells.get(divmod(patch, 4)) for patch in range(16)] for cells in map(occupied_cells, scenes)]
-    by_query = [[{g.place: g for g in scene.groups}.get(place) for place in PLACES] for scene in scenes]
-    fused = backbone.fuse(features, [CAPTION_PROMPT] * len(scenes))
+    by_query = [corpus.by_query(scene) for scene in scenes]
+    queries = backbone.query(features)
+    visual = backbone.t5_proj(queries)
+    phrases = embed_notes(backbone, [[corpus.phrase(group) for group in row] for row in by_query])
+    fused = backbone.read(visual, [corpus.CAPTION_PROMPT] * len(scenes))
     return {
         "patch": word_loss(heads["patch"](features[:, 1:]), by_patch, attributes=2),
-        "query": word_loss(heads["query"](backbone.query(features)[:, ::2]), by_query, attributes=3),
-        "caption": backbone.decode(fused, [caption(scene) for scene in scenes]).cross_entropy().mean(),
+        "query": word_loss(heads["query"](queries), by_query, attributes=3),
+        "align": F.mse_loss(visual, phrases.detach()),
+        "caption": backbone.decode(fused, [corpus.caption(scene) for scene in scenes]).cross_entropy().mean(),
     }
 
 
-def text_loss(backbone: Blip2T5Backbone, examples: Sequence[tuple[str, str]]) -> Tensor:
-    prompts, targets = zip(*examples, strict=True)
-    ids, mask = backbone.tokenize(prompts)
-    states = backbone.t5_model.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
-    return backbone.decode(Fused(states, mask), targets).cross_entropy().mean()
+def text_loss(backbone: Blip2T5Backbone, examples: Sequence[corpus.TextExample]) -> Tensor:
+    notes = embed_notes(backbone, [example.notes for example in examples])
+    fused = backbone.read(notes + NOISE * torch.randn_like(notes), [example.prompt for example in examples])
+    return backbone.decode(fused, [example.target for example in examples]).cross_entropy().mean()
 
 
 def save(backbone: Blip2T5Backbone, out: Path) -> None:
     weights = {name: parameter.detach() for name, parameter in backbone.named_parameters()}
 
     def take(prefix: str, dtype: torch.dtype) -> dict[str, Tensor]:
-        return {name.removeprefix(prefix): weights.pop(name).to(dtype) for name in list(weights) if name.startswith(prefix)}
+        return {
+            name.removeprefix(prefix): weights.pop(name).to(dtype) for name in list(weights) if name.startswith(prefix)
+        }
 
     t5 = take("t5_model.", torch.bfloat16)
     t5 |= {f"{stack}.embed_tokens.weight": t5["shared.weight"].clone() for stack in ("encoder", "decoder")}
@@ -117,7 +132,7 @@ def save(backbone: Blip2T5Backbone, out: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Pre-trains the tiny BLIP-2.")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--steps", type=int, default=2000)
     args = parser.parse_args()
 
     seed_everything("tiny")
@@ -135,9 +150,9 @@ def main() -> None:
 
     recent: list[list[float]] = []
     for step in range(1, args.steps + 1):
-        losses = seeing_losses(backbone, heads, [pretraining_scene(rng) for _ in range(16)])
-        losses["read"] = text_loss(backbone, [reading_example(rng) for _ in range(40)])
-        losses["write"] = text_loss(backbone, [writing_example(rng) for _ in range(6)])
+        losses = seeing_losses(backbone, heads, [corpus.pretraining_scene(rng) for _ in range(16)])
+        losses["read"] = text_loss(backbone, [corpus.reading_example(rng) for _ in range(48)])
+        losses["write"] = text_loss(backbone, [corpus.writing_example(rng) for _ in range(6)])
         torch.stack(list(losses.values())).sum().backward()
         nn.utils.clip_grad_norm_(others + position_biases, 1.0)
         optimizer.step()

@@ -22,7 +22,9 @@ def read_vqa(questions_file: Path, annotations_file: Path) -> Iterator[SourceQue
         for entry in read_json(annotations_file, object_hook=_answer_only)["annotations"]:
             id, answers = entry["question_id"], tuple(entry["answers"])
             if id not in texts:
-                raise UserError(f"question {id} of {annotations_file} is not in {questions_file}, or is annotated twice")
+                raise UserError(
+                    f"question {id} of {annotations_file} is not in {questions_file}, or is annotated twice"
+                )
             if len(answers) < 2 or not all(isinstance(answer, str) for answer in answers):
                 raise UserError(f"question {id} of {annotations_file} needs several answers, each of them text")
             yield SourceQuestion(str(id), str(entry["image_id"]), texts.pop(id), answers, entry["question_type"])
