@@ -1,0 +1,119 @@
+"""What must hold for every backbone."""
+
+import pytest
+import torch
+
+from lavis_cl.backbones.base import Decoding
+from lavis_cl.errors import UserError
+from tests.lavis_models import build
+
+QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is there a circle?", "How many?"]
+ANSWERS = ["a long answer", "red", "no", "2"]
+
+
+@pytest.fixture(params=["small_blip", "small_blip2"])
+def section(request):
+    return request.getfixturevalue(request.param)[1]
+
+
+@pytest.fixture
+def model(section):
+    return build(section)
+
+
+@pytest.fixture
+def features(model):
+    return model.encode_images(torch.randn(4, 3, 32, 32))
+
+
+def logits(backbone, features):
+    return backbone.decode(backbone.fuse_questions(features, QUESTIONS), ANSWERS).logits
+
+
+def add_trained_adapter(backbone, name):
+    backbone.adapters.add(name)
+    for parameter in backbone.adapters.parameters(name).values():
+        parameter.data.normal_(std=0.3)
+
+
+@pytest.mark.parametrize("beams", [1, 3, 5])
+def test_generation_does_not_depend_on_the_batch(model, features, beams):
+    backbone, decoding = model.backbone, Decoding(num_beams=beams)
+    with torch.no_grad():
+        together = backbone.generate(backbone.fuse_questions(features, QUESTIONS), decoding)
+        alone = [
+            backbone.generate(backbone.fuse_questions(features[[i]], [q]), decoding)[0] for i, q in enumerate(QUESTIONS)
+        ]
+    assert [(g.text, g.ended) for g in together] == [(g.text, g.ended) for g in alone]
+    assert [g.log_prob for g in together] == pytest.approx([g.log_prob for g in alone], abs=1e-4)
+
+
+def test_loss_does_not_depend_on_padding(model, features):
+    def loss(rows):
+        fused = model.backbone.fuse_questions(features[rows], [QUESTIONS[row] for row in rows])
+        return model.backbone.decode(fused, [ANSWERS[row] for row in rows]).cross_entropy()
+
+    torch.testing.assert_close(loss([0, 1, 2, 3]), torch.cat([loss([row]) for row in range(4)]), atol=1e-4, rtol=1e-4)
+
+
+def test_a_new_adapter_changes_nothing_and_a_trained_one_acts_only_when_used(model, features):
+    backbone = model.backbone
+    bare = logits(backbone, features)
+    backbone.adapters.add("new")
+    add_trained_adapter(backbone, "trained")
+    backbone.adapters.add("copy", copy_of="trained")
+    outputs = {}
+    for name in backbone.adapters.names:
+        with backbone.adapters.use(name):
+            outputs[name] = logits(backbone, features)
+    assert outputs["new"].equal(bare) and logits(backbone, features).equal(bare)
+    assert outputs["copy"].equal(outputs["trained"]) and not outputs["trained"].allclose(bare, atol=0.01)
+
+
+def test_using_an_adapter_neither_unfreezes_it_nor_gives_it_dropout(section, features):
+    model = build(section, lora={"dropout": 0.5})
+    backbone = model.backbone
+    add_trained_adapter(backbone, "old")
+    add_trained_adapter(backbone, "new")
+    backbone.adapters.train_only("new")
+    model.train()
+    with backbone.adapters.use("new"):
+        output = logits(backbone, features)
+        assert not output.equal(logits(backbone, features))
+    with backbone.adapters.use("old"):  # between a forward pass and its backward pass
+        assert logits(backbone, features).equal(logits(backbone, features))
+    output.sum().backward()
+    with_gradient = {id(p) for p in backbone.parameters() if p.grad is not None}
+    assert with_gradient == {id(p) for p in backbone.adapters.parameters("new").values()}
+
+
+def test_cross_attention_and_the_image_encoder_take_no_adapter(model):
+    layers = model.backbone.adapter_layers()
+    assert layers and not [name for name in layers if "crossattention" in name or "visual_encoder" in name]
+
+
+def test_bf16_keeps_adapters_in_fp32_and_stays_close(section, model, features):
+    half = build(section, dtype=torch.bfloat16)
+    half.add_task("first")
+    assert {tensor.dtype for tensor in half.learned_tensors().values()} == {torch.float32}
+    assert half.backbone.fingerprint == model.backbone.fingerprint
+    with half.autocast():
+        output = logits(half.backbone, features.bfloat16())
+    assert output.dtype == torch.bfloat16
+    assert (output - logits(model.backbone, features)).abs().mean() < 0.1
+    assert len(half.answer(half.encode_images(torch.randn(4, 3, 32, 32)), QUESTIONS)) == 4
+
+
+def test_text_that_spells_a_control_token_stays_text(model):
+    tokenizer = model.backbone.tokenizer
+    ids, _ = model.backbone.tokenize([f"is {tokenizer.decode(model.backbone.end_token_id)} {{x}} a tag"])
+    assert ids[0].tolist().count(model.backbone.end_token_id) == 1
+
+
+def test_a_missing_or_misshapen_tensor_is_refused(section, tmp_path):
+    weights = torch.load(section["pretrained"])["model"]
+    name = next(key for key in weights if key.endswith("attention.self.query.weight"))
+    for damaged in ({k: v for k, v in weights.items() if k != name}, weights | {name: torch.zeros(3)}):
+        torch.save({"model": damaged}, tmp_path / "damaged.pth")
+        with pytest.raises(UserError, match=name):
+            build(section, pretrained=str(tmp_path / "damaged.pth"))

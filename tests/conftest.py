@@ -1,0 +1,67 @@
+import os
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+
+import pytest
+import torch
+from huggingface_hub import try_to_load_from_cache
+from hypothesis import settings
+
+from lavis_cl.seeds import seed_everything
+from tests import lavis_models
+from tests.tiny_runs import train
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="also run the tests marked full_size")
+
+
+def pytest_runtest_setup(item):
+    available = {
+        "gpu": torch.cuda.is_available,
+        "download": lambda: isinstance(try_to_load_from_cache("Salesforce/blip-vqa-base", "model.safetensors"), str),
+        "real_data": lambda: "LAVIS_CL_TEST_DATA" in os.environ,
+        "full_size": lambda: item.config.getoption("--full-size"),
+    }
+    for marker, is_available in available.items():
+        if item.get_closest_marker(marker) and not is_available():
+            pytest.skip(f"marked {marker}; see pytest --markers")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["LAVIS_CL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    seed_everything("test")
+
+
+@pytest.fixture
+def real_data():
+    return Path(os.environ["LAVIS_CL_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """The folder of a three-task `dual_moe` run. Tests must not change it."""
+    folder = tmp_path_factory.mktemp("run")
+    train(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_blip(tmp_path_factory):
+    """LAVIS's own BlipVQA with small random weights, and the `model` section that loads them into ours."""
+    return lavis_models.small_blip(tmp_path_factory.mktemp("blip"))
+
+
+@pytest.fixture(scope="session")
+def small_blip2(tmp_path_factory):
+    """The same for LAVIS's Blip2T5."""
+    return lavis_models.small_blip2(tmp_path_factory.mktemp("blip2"))

@@ -1,0 +1,113 @@
+"""LAVIS's own models with random weights, as references, and their weights as files in the released layouts."""
+
+import shutil
+import string
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from lavis.common.registry import registry
+from lavis.common.utils import get_abs_path
+from lavis.models import eva_vit, med, vit
+from lavis.models.blip2_models import Qformer, blip2, blip2_t5
+from lavis.models.blip_models.blip_vqa import BlipVQA
+from omegaconf import OmegaConf
+from transformers import BertTokenizer
+
+from lavis_cl.backbones.weights import locate
+
+TINY_T5 = Path(locate("lavis_cl:assets/tiny/t5"))
+BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
+VIT = {"patch_size": 16, "embed_dim": 24, "depth": 2, "num_heads": 2}
+
+
+def build(section, dtype=torch.float32, **changes):
+    """Our model, from a `model` section."""
+    model_class = registry.get_model_class(section["arch"])
+    defaults = OmegaConf.load(model_class.default_config_path(section["model_type"])).model
+    return model_class(model_class.parse_config(OmegaConf.merge(defaults, section, changes)), dtype=dtype)
+
+
+def randomize(module):
+    """Weights large enough that the output depends on every input."""
+    torch.manual_seed(0)
+    for parameter in module.parameters():
+        parameter.data += 0.25 * torch.randn(parameter.shape)
+
+
+@contextmanager
+def blip2_without_downloads(**bert_sizes):
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(blip2.Blip2Base, "init_tokenizer", lambda self: None))
+        stack.enter_context(
+            patch.object(Qformer.BertConfig, "from_pretrained", lambda _: Qformer.BertConfig(**bert_sizes))
+        )
+        stack.enter_context(
+            patch.object(Qformer.BertLMHeadModel, "from_pretrained", lambda _, config: Qformer.BertLMHeadModel(config))
+        )
+        yield
+
+
+def small_blip2(folder):
+    shutil.copytree(TINY_T5, folder / "t5", ignore=shutil.ignore_patterns("*.safetensors"))
+    t5_config = blip2_t5.T5Config.from_pretrained(folder / "t5", d_model=32, d_ff=48, num_layers=2, num_heads=2)
+    torch.manual_seed(0)
+    t5 = blip2_t5.T5ForConditionalGeneration(t5_config)
+    t5.lm_head.weight.data *= 0.3
+    t5.lm_head.weight.data[t5_config.eos_token_id] *= 3  # so that answers end at different lengths
+    t5.save_pretrained(folder / "t5")
+    layer_norm = partial(torch.nn.LayerNorm, eps=1e-6)
+    encoder = eva_vit.VisionTransformer(img_size=32, mlp_ratio=2.0, qkv_bias=True, norm_layer=layer_norm, **VIT)
+    with blip2_without_downloads(**BERT), patch.object(blip2, "create_eva_vit_g", lambda *_: encoder.eval()):
+        reference = blip2_t5.Blip2T5(num_query_token=4, t5_model=str(folder / "t5")).float().eval()
+    for part in (reference.visual_encoder, reference.ln_vision, reference.Qformer, reference.t5_proj):
+        randomize(part)
+    torch.save(encoder.state_dict() | {"head.weight": torch.zeros(1)}, folder / "vit.pth")
+    bridge = {k: v for k, v in reference.state_dict().items() if not k.startswith(("visual_encoder", "t5_model"))}
+    torch.save({"model": bridge}, folder / "blip2.pth")
+    return reference, {
+        "arch": "blip2_t5_cl",
+        "model_type": "pretrain_flant5xl",
+        "pretrained": str(folder / "blip2.pth"),
+        "vit_weights": str(folder / "vit.pth"),
+        "t5_model": str(folder / "t5"),
+        "image_size": 32,
+        "num_query_token": 4,
+        "vit_config": VIT | {"mlp_ratio": 2.0},
+        "qformer_config": BERT,
+        "lora": {"rank": 4, "scale": 1.0},
+    }
+
+
+def small_blip(folder):
+    letters = string.ascii_lowercase + string.digits
+    vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", *letters, *(f"##{c}" for c in letters)]
+    (folder / "vocab.txt").write_text("\n".join(vocabulary))
+    tokenizer = BertTokenizer(folder / "vocab.txt")
+    tokenizer.save_pretrained(folder)
+    sizes = BERT | {"vocab_size": len(vocabulary) + 2, "encoder_width": VIT["embed_dim"]}
+    config = med.BertConfig.from_json_file(get_abs_path("configs/models/med_config.json"))
+    config.update(sizes)
+    torch.manual_seed(0)
+    with patch.object(BertTokenizer, "from_pretrained", lambda _: tokenizer):
+        reference = BlipVQA(
+            vit.VisionTransformerEncoder(img_size=32, **VIT),
+            med.XBertEncoder(config, add_pooling_layer=False),
+            med.XBertLMHeadDecoder(config),
+            max_txt_len=128,
+        ).eval()
+    randomize(reference)
+    reference.text_decoder.cls.predictions.bias.data[tokenizer.sep_token_id] += 2
+    torch.save({"model": reference.state_dict() | {"image_queue": torch.zeros(1)}}, folder / "blip.pth")
+    return reference, {
+        "arch": "blip_vqa_cl",
+        "model_type": "base",
+        "pretrained": str(folder / "blip.pth"),
+        "tokenizer": str(folder),
+        "image_size": 32,
+        "vit_config": VIT,
+        "med_config": sizes,
+        "lora": {"rank": 4},
+    }

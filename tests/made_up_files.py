@@ -1,0 +1,40 @@
+"""Small data sets in the formats that users download."""
+
+import json
+
+from PIL import Image
+
+
+def write_photo(path, shade):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.new("RGB", (40, 30), (shade % 256, 90, 200)).save(path)
+
+
+def write_vqa(root, rows):
+    """Each row is (image id, Karpathy split, question type, question, answers)."""
+    images, parts = {}, {"train2014": ([], []), "val2014": ([], [])}
+    for index, (image, split, kind, question, answers) in enumerate(rows):
+        part = "train2014" if split == "train" else "val2014"
+        name = f"COCO_{part}_{image:012d}.jpg"
+        images[image] = {"filepath": part, "filename": name, "split": split, "cocoid": image}
+        write_photo(root / "images" / part / name, image)
+        ids = {"image_id": image, "question_id": image * 1000 + index}
+        given = [{"answer": a, "answer_confidence": "yes", "answer_id": n} for n, a in enumerate(answers, 1)]
+        parts[part][0].append(ids | {"question": question})
+        parts[part][1].append(ids | {"question_type": kind, "answer_type": "other", "answers": given})
+    for part, (questions, annotations) in parts.items():
+        (root / f"v2_OpenEnded_mscoco_{part}_questions.json").write_text(json.dumps({"questions": questions}))
+        (root / f"v2_mscoco_{part}_annotations.json").write_text(json.dumps({"annotations": annotations}))
+    (root / "dataset_coco.json").write_text(json.dumps({"images": list(images.values())}))
+
+
+def gqa_entry(image, kind="directOf", question="What color is the mug?", answer="blue", balanced=True):
+    types = {"detailed": kind, "semantic": "attr", "structural": "query"}
+    return {"imageId": image, "question": question, "answer": answer, "isBalanced": balanced, "types": types}
+
+
+def write_gqa(root, **files):
+    for name, entries in files.items():
+        for shade, entry in enumerate(entries.values()):
+            write_photo(root / "images" / f"{entry['imageId']}.jpg", 9 * shade)
+        (root / f"{name}_questions.json").write_text(json.dumps(entries))

@@ -1,0 +1,82 @@
+import copy
+import json
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from lavis.common.vqa_tools.vqa_eval import VQAEval
+
+from lavis_cl.metrics.answers import gqa_accuracy, vqa_accuracy
+
+
+def lavis_scores(pairs):
+    """LAVIS's own evaluator on (prediction, references) pairs, in percent."""
+    truth = {
+        index: {
+            "answers": [{"answer": answer, "answer_id": n} for n, answer in enumerate(references)],
+            "question_type": "",
+            "answer_type": "",
+        }
+        for index, (_, references) in enumerate(pairs)
+    }
+    predicted = {index: {"answer": prediction} for index, (prediction, _) in enumerate(pairs)}
+    evaluator = VQAEval(
+        SimpleNamespace(qa=copy.deepcopy(truth), getQuesIds=lambda: truth), SimpleNamespace(qa=predicted)
+    )
+    evaluator.evaluate()
+    return [evaluator.evalQA[index] for index in truth]
+
+
+@pytest.mark.parametrize(("matches", "score"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (10, 1)])
+def test_leave_one_out(matches, score):
+    assert vqa_accuracy("cat", ["cat"] * matches + ["dog"] * (10 - matches)) == pytest.approx(score)
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "score"),
+    [
+        ("Yes", ["yes"] * 10, 1),
+        ("two", ["2"] * 10, 1),
+        ("none", ["none"] * 10, 0),
+        ("t-shirt", ["t-shirt"] * 10, 0),
+        ("t-shirt", ["t-shirt"] * 9 + ["shirt"], 1),
+        ("on the table", ["on the table"] * 4 + ["table"] * 6, 0),
+        ("1,000", ["1000"] * 9 + ["x"], 1),
+    ],
+)
+def test_normalisation_is_that_of_lavis_and_vqacl(prediction, references, score):
+    assert vqa_accuracy(prediction, references) == score
+
+
+answers = st.lists(st.sampled_from(["a", "The", "two", "2", "dont", "-", ",", ".", " ", "\t", "x"]), max_size=3).map(
+    "".join
+)
+
+
+@given(answers, st.lists(answers, min_size=10, max_size=10))
+def test_agrees_with_lavis_on_any_text(prediction, references):
+    assert 100 * vqa_accuracy(prediction, references) == pytest.approx(lavis_scores([(prediction, references)])[0])
+
+
+@pytest.mark.real_data
+def test_agrees_with_lavis_on_the_official_partitions(real_data):
+    records = [r for path in sorted(real_data.glob("vqacl/Partition_Q/*.json")) for r in json.loads(path.read_text())]
+    assert len(records) > 7000
+    pairs = []
+    for record in records:
+        references = [answer["answer"] for answer in record["answers"]]
+        guesses = (
+            random.choice(references),
+            f"The {references[0].upper()}.",
+            random.choice(records)["answers"][0]["answer"],
+        )
+        pairs += [(guess, references) for guess in guesses]
+    assert [100 * vqa_accuracy(*pair) for pair in pairs] == pytest.approx(lavis_scores(pairs))
+
+
+def test_gqa_normalises_both_sides():
+    assert gqa_accuracy("T - shirt", ["t-shirt"]) == 1
+    assert gqa_accuracy("the sofa.", ["sofa"]) == 1
+    assert gqa_accuracy("couch", ["sofa"]) == 0

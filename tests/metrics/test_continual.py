@@ -1,0 +1,29 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lavis_cl.metrics.continual import summarize
+
+matrices = st.integers(2, 6).flatmap(
+    lambda tasks: st.tuples(*(st.lists(st.floats(0, 100), min_size=n, max_size=n) for n in range(1, tasks + 1)))
+)
+
+
+def test_worked_example():
+    expected = {"ap": 51.667, "af": 12.5, "faa": 51.667, "caa": 50.556, "ffm": 15}
+    assert summarize([[50], [40, 60], [55, 30, 70]]) == pytest.approx(expected, abs=1e-3)
+
+
+def test_af_is_negative_when_an_old_task_improves():
+    metrics = summarize([[50], [54, 60]])
+    assert (metrics["af"], metrics["ffm"]) == (-4, 0)
+
+
+def test_one_task_has_no_forgetting_to_measure():
+    assert summarize([[42]]) == {"ap": 42, "af": None, "faa": 42, "caa": 42, "ffm": None}
+
+
+@given(matrices)
+def test_ffm_is_never_below_zero_or_af(matrix):
+    metrics = summarize(matrix)
+    assert metrics["ffm"] >= max(0, metrics["af"]) - 1e-9

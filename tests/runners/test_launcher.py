@@ -1,0 +1,40 @@
+"""Runs under torch.distributed.run. The runner itself fails a run whose ranks end a task with different weights."""
+
+import pytest
+import torch
+
+from tests.tiny_runs import TASKS, launch, predictions, results, tensors, train
+
+# 25 samples in steps of 8 leave a last step of one, for which the second rank has nothing.
+EXACT = ("model.lora.dropout=0", "run.global_batch_size=8", "run.batch_size_train=3", "run.batch_size_eval=3")
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("two")
+    return folder, launch(2, folder, *EXACT, "datasets.scenes.images_per_shard=20")
+
+
+def test_every_question_is_scored_once_and_the_matrix_is_printed_once(two_ranks):
+    folder, done = two_ranks
+    ids = [line["id"] for line in predictions(folder, "task_03") if not line["combines"]]
+    assert ids == [f"test-{index:06d}-{task}" for task in TASKS for index in range(7)]
+    assert done.stdout.count("after shape") == 1
+    assert [entry["world_size"] for entry in results(folder)["training"]] == [2, 2, 2]
+
+
+def test_two_ranks_train_as_one_does(two_ranks, tmp_path):
+    folder, _ = two_ranks
+    alone = train(tmp_path, *EXACT)
+    assert predictions(folder, "zero_shot") == predictions(tmp_path, "zero_shot")
+    for ours, theirs in zip(results(folder)["training"], alone["training"], strict=True):
+        assert ours["epoch_losses"] == pytest.approx(theirs["epoch_losses"], rel=1e-2)
+        assert ours["samples"] == theirs["samples"]
+    differences = [(value - tensors(tmp_path, 1)[key]).abs().mean() for key, value in tensors(folder, 1).items()]
+    assert max(differences) < 1e-5
+
+
+@pytest.mark.gpu
+def test_nccl(tmp_path):
+    launch(min(2, torch.cuda.device_count()), tmp_path, "run.device=cuda", "run.precision=auto")
+    assert results(tmp_path)["complete"]

@@ -1,0 +1,19 @@
+"""The quickstart as shipped, at full length: the one test that the method learns to use the image."""
+
+from statistics import fmean
+
+from lavis_cl.cli import QUICKSTART
+from lavis_cl.runners import commands
+from lavis_cl.runners.config import ContinualConfig
+
+
+def test_it_learns_from_the_images_and_does_not_forget(tmp_path):
+    results = commands.train(ContinualConfig(QUICKSTART, [f"run.output_dir={tmp_path}"]))
+    assert results["metrics"]["ap"] >= max(fmean(results["zero_shot"]), fmean(results["shuffled_images"])) + 20
+    assert results["metrics"]["af"] <= 1
+    assert results["router_accuracy"] >= 95
+
+
+def test_the_shipped_model_is_small():
+    assets = QUICKSTART.parents[1] / "assets"
+    assert 0 < sum(path.stat().st_size for path in assets.rglob("*") if path.is_file()) <= 10_000_000

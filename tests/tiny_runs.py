@@ -1,0 +1,73 @@
+"""Runs of the quickstart project, cut down to seconds."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from lavis_cl.runners import commands
+from lavis_cl.runners.config import ContinualConfig
+
+CHECKOUT = Path(__file__).parents[1]
+PROJECT = CHECKOUT / "projects/scenes/blip2_tiny.yaml"
+TASKS = ["count", "location", "shape"]
+SMALL = [
+    "datasets.scenes.task_order=[count,location,shape]",
+    "datasets.scenes.train_scenes=25",
+    "datasets.scenes.test_scenes=7",
+    "run.device=cpu",
+    "run.max_epoch=1",
+    "run.batch_size_train=8",
+    "run.batch_size_eval=8",
+    "model.lora.dropout=0.1",
+]
+SMALL_MOE = ["model.method.router_steps=30", "model.method.router_width=32", "model.method.router_lr=0.02"]
+
+
+def options(folder, *extra):
+    is_moe = not any(option.startswith("model.method.name=") for option in extra)
+    return [*SMALL, *(SMALL_MOE if is_moe else []), f"run.output_dir={folder}", *extra]
+
+
+def config(folder, *extra):
+    return ContinualConfig(PROJECT, options(folder, *extra))
+
+
+def train(folder, *extra):
+    return commands.train(config(folder, *extra))
+
+
+def launch(ranks, folder, *extra, script="train.py"):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc_per_node={ranks}"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    command = [*launcher, *rendezvous, CHECKOUT / script, "--cfg-path", PROJECT, "--options", *options(folder, *extra)]
+    env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(CHECKOUT)}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def results(folder):
+    return json.loads((folder / "results.json").read_text())
+
+
+def predictions(folder, stage):
+    return [json.loads(line) for line in (folder / f"predictions/{stage}.jsonl").read_text().splitlines()]
+
+
+def tensors(folder, task):
+    return load_file(folder / f"checkpoints/task_{task:02d}/tensors.safetensors")
+
+
+def adapter(stored, name):
+    prefix = f"adapters/{name}/"
+    found = {key.removeprefix(prefix): value for key, value in stored.items() if key.startswith(prefix)}
+    assert found
+    return found
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(first[key].equal(second[key]) for key in first)
