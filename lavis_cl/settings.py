@@ -57,7 +57,7 @@ def parse_settings(schema: type[S], values: Any, section: str, other_keys: Seque
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
     """For each dotted key whose value changed, a phrase that gives both values."""
-    changed = {}
+    changed: dict[str, str] = {}
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
         if isinstance(before, Mapping) and isinstance(after, Mapping):

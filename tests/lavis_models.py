@@ -87,15 +87,19 @@ def small_blip(folder):
     (folder / "vocab.txt").write_text("\n".join(vocabulary))
     tokenizer = BertTokenizer(folder / "vocab.txt")
     tokenizer.save_pretrained(folder)
-    sizes = BERT | {"vocab_size": len(vocabulary) + 2, "encoder_width": VIT["embed_dim"]}
-    config = med.BertConfig.from_json_file(get_abs_path("configs/models/med_config.json"))
-    config.update(sizes)
+    sizes = BERT | {"vocab_size": len(vocabulary) + 2}
+
+    def config(encoder_width):
+        chosen = med.BertConfig.from_json_file(get_abs_path("configs/models/med_config.json"))
+        chosen.update(sizes | {"encoder_width": encoder_width})
+        return chosen
+
     torch.manual_seed(0)
     with patch.object(BertTokenizer, "from_pretrained", lambda _: tokenizer):
         reference = BlipVQA(
             vit.VisionTransformerEncoder(img_size=32, **VIT),
-            med.XBertEncoder(config, add_pooling_layer=False),
-            med.XBertLMHeadDecoder(config),
+            med.XBertEncoder(config(VIT["embed_dim"]), add_pooling_layer=False),
+            med.XBertLMHeadDecoder(config(BERT["hidden_size"])),
             max_txt_len=128,
         ).eval()
     randomize(reference)

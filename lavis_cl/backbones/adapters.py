@@ -46,7 +46,7 @@ class Adapters:
             raise ValueError(f"adapter {name!r} exists already")
         config = LoraConfig(
             r=self._settings.rank,
-            lora_alpha=self._settings.scale * self._settings.rank,  # type: ignore[arg-type]
+            lora_alpha=self._settings.scale * self._settings.rank,
             lora_dropout=self._settings.dropout,
             target_modules=self._layer_names,
         )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from transformers.modeling_utils import no_init_weights
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
+from lavis_cl.files import read_json
 
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
 
@@ -88,12 +90,12 @@ class BlipVQABackbone(Backbone):
         self.tokenizer.add_special_tokens({"additional_special_tokens": ["[ENC]"]})
         self.end_token_id = self.tokenizer.sep_token_id
 
-        config = BertConfig.from_json_file(get_abs_path("configs/models/med_config.json"))
-        config.update(settings.med_config)
         self.visual_encoder = VisionTransformerEncoder(img_size=settings.image_size, **settings.vit_config)
-        with no_init_weights():
-            self.text_encoder = XBertEncoder(config, add_pooling_layer=False)
-            self.text_decoder = _Decoder(config)
+        sizes = read_json(Path(get_abs_path("configs/models/med_config.json"))) | settings.med_config
+        with no_init_weights():  # the encoder attends to the image, and the decoder to the encoder
+            encoder_config = BertConfig(**sizes | {"encoder_width": self.visual_encoder.embed_dim})
+            self.text_encoder = XBertEncoder(encoder_config, add_pooling_layer=False)
+            self.text_decoder = _Decoder(BertConfig(**sizes | {"encoder_width": sizes["hidden_size"]}))
         self.text_decoder.tie_weights()
         for name, layer in self.named_modules():
             if name.endswith(("crossattention.self.key", "crossattention.self.value")):
@@ -101,7 +103,8 @@ class BlipVQABackbone(Backbone):
 
         weights = _read(settings.pretrained)
         if (positions := weights.get("visual_encoder.pos_embed")) is not None:
-            weights["visual_encoder.pos_embed"] = interpolate_pos_embed(positions, self.visual_encoder)
+            with redirect_stdout(None):  # LAVIS announces it
+                weights["visual_encoder.pos_embed"] = interpolate_pos_embed(positions, self.visual_encoder)
         load_weights(self, weights, settings.pretrained)
 
     @classmethod

@@ -48,7 +48,7 @@ def write_shards(
         by_image[record.image].append(record)
     images = sorted(by_image)
     content = hashlib.sha256()
-    shards = []
+    shards: list[str] = []
     with replacing(folder) as temporary, progress(total=len(images), desc=f"shards {folder.name}") as bar:
         temporary.mkdir()
         for start in range(0, len(images), images_per_shard):

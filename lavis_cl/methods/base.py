@@ -109,7 +109,7 @@ class Method(nn.Module, ABC):
         """The inverse of `export_state`."""
 
     def answer_loss(self, adapter: str, batch: Batch) -> Tensor:
-        """Cross-entropy of the target answers under `adapter`, averaged over each sample's tokens, then over samples."""
+        """Cross-entropy of the answers under `adapter`, averaged over each sample's tokens, then over samples."""
         with self.backbone.adapters.use(adapter):
             fused = self.backbone.fuse_questions(batch.features, batch.questions)
             return self.backbone.decode(fused, [record.target for record in batch.records]).cross_entropy().mean()

@@ -113,7 +113,8 @@ class DualMoE(Method):
             targets = [target.replace("?", "") for target in targets]
         with self.backbone.adapters.use(vqg(self.newest)):
             fused = self._fuse_answers(self.newest, real.features, [r.ranked_answers()[:3] for r in real.records])
-            return loss + self.backbone.decode(fused, targets).cross_entropy().mean()
+            # Fused samples count as 0. A mean over the real ones would vary with how ranks share out a step.
+            return loss + self.backbone.decode(fused, targets).cross_entropy().sum() / len(batch)
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
         self.backbone.adapters.train_only()
@@ -123,7 +124,7 @@ class DualMoE(Method):
 
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
         routes = self.router.route(questions)
-        answers = {}
+        answers: dict[int, Answer] = {}
         for expert in set(routes):
             rows = [row for row, route in enumerate(routes) if route == expert]
             texts = self.answer_with(vqa(expert), features[rows], [questions[row] for row in rows])

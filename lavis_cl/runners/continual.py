@@ -70,9 +70,8 @@ class RunnerContinual(RunnerBase):
         results, checkpoint = folder.read_results(), Checkpoint.latest(self.output_dir)
         barrier()  # all ranks have seen the same folder before one writes to it
         if results is None:
-            results = {"complete": False, "matrix": [], "routing": [], "training": []} | self._begin(
-                scoring, self.tasks
-            )
+            results = self._begin(scoring, self.tasks)
+            results |= {"complete": False, "matrix": [], "routing": [], "training": []}
             folder.write_results(results)
         else:
             self._resume(results, checkpoint)
@@ -94,7 +93,7 @@ class RunnerContinual(RunnerBase):
             folder.write_results(results)
         return results
 
-    def evaluate(self, checkpoint: Checkpoint) -> dict[str, Any]:  # type: ignore[override]
+    def evaluate(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Scores the bare backbone and then the checkpoint, on the configured tasks that it has learned."""
         tasks = [task for task in self.tasks if task in checkpoint.tasks]
         about = provenance(self.config, self.datasets, self.model)

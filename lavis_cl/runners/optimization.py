@@ -83,9 +83,8 @@ def optimize(
     schedule = Schedule(optimizer, run, steps_per_epoch)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     objective: Any = _Objective(model, parameters)
-    if (
-        world_size > 1
-    ):  # an adapter can sit out a batch, as the question writer does when all its samples are fused ones
+    if world_size > 1:
+        # An adapter can sit out a batch, as the question writer does when all its samples are fused ones.
         objective = DistributedDataParallel(objective, find_unused_parameters=True)
 
     model.train()
@@ -108,8 +107,8 @@ def optimize(
                 norm = nn.utils.clip_grad_norm_(parameters, run.max_grad_norm or math.inf)
                 if not (step_loss + norm).isfinite():
                     raise UserError(
-                        f"task '{task}', step {number + 1}: the loss is {step_loss.item():g} and the gradient's norm is "
-                        f"{norm.item():g}; the earlier tasks' checkpoints are intact"
+                        f"task '{task}', step {number + 1}: the loss is {step_loss.item():g} and the gradient's "
+                        f"norm is {norm.item():g}; the earlier tasks' checkpoints are intact"
                     )
                 optimizer.step()
                 optimizer.zero_grad()

@@ -39,7 +39,7 @@ class Scoring:
         return {"zero_shot": [accuracy(predictions[task]) for task in tasks], "compositional": composed}
 
     def row(self, stage: str, tasks: Sequence[str], closing: dict[str, Any] | None = None) -> tuple[list[float], Any]:
-        """Accuracy and routing accuracy per task. The results in `closing` also get what is measured only at the end."""
+        """Accuracy and routing accuracy per task. The results in `closing` also get the final measurements."""
         predictions = self._predict(stage, tasks, compositional=closing is not None)
         if closing is not None:
             if COMPOSITIONAL in predictions:

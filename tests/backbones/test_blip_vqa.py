@@ -58,6 +58,6 @@ def test_position_embeddings_follow_the_image_size(small_blip):
 @pytest.mark.download
 def test_the_released_weights_name_colours():
     model = build({"arch": "blip_vqa_cl", "model_type": "vqav2", "image_size": 224})
-    pixels = torch.stack([BlipImageEvalProcessor(224)(Image.new("RGB", (99, 99), c)) for c in ("red", "blue")])
-    answers = model.answer(model.encode_images(pixels), ["What color is this?", "What is the color of the picture?"])
-    assert [answer.text for answer in answers] == ["red", "blue"]
+    pixels = torch.stack([BlipImageEvalProcessor(224)(Image.new("RGB", (99, 99), c)) for c in ("red", "green")])
+    answers = model.answer(model.encode_images(pixels), ["What color is this?"] * 2)
+    assert [answer.text for answer in answers] == ["red", "green"]

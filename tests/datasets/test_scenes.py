@@ -67,4 +67,4 @@ def test_the_benchmark_is_fixed():
     """Published numbers depend on these very questions and scenes."""
     builder = ScenesBuilder()
     rows = [(r.id, r.question, r.answers, builder.image_stamp(r.image)) for _, r in builder.read_records()]
-    assert hashlib.sha256(repr(rows).encode()).hexdigest()[:16] == "PIN"
+    assert hashlib.sha256(repr(rows).encode()).hexdigest()[:16] == "384a702e341068ef"

@@ -136,8 +136,8 @@ def test_generated_samples_teach_answering_and_not_question_writing(model):
         return torch.cat([g.flatten() for g in torch.autograd.grad(loss, parameters)])
 
     both = [RECORD, replace(RECORD, question="Why?", generated=True)]
-    torch.testing.assert_close(gradient("vqg_0", both), gradient("vqg_0", [RECORD]))
-    assert not gradient("vqa_0", both).allclose(gradient("vqa_0", [RECORD]), atol=1e-3)
+    torch.testing.assert_close(gradient("vqg_0", both), gradient("vqg_0", [RECORD]) / 2)
+    assert not gradient("vqa_0", both).allclose(gradient("vqa_0", [RECORD]) / 2, atol=1e-3)
 
 
 def test_fused_samples_are_old_experts_own_answers_about_current_images(tmp_path):

@@ -153,7 +153,7 @@ def test_evaluating_a_checkpoint_gives_its_row_and_leaves_the_run_alone(finished
 
 
 def test_blip_runs_from_vqa_files_to_a_matrix(small_blip, tmp_path):
-    kinds = [("what color", "What color is it?", "red"), ("how many", "How many are there?", "2")]
+    kinds = [("what color", "Color?", "red"), ("how many", "How many?", "2")]
     splits = enumerate(["train"] * 4 + ["test"] * 2)
     write_vqa(tmp_path, [(n, split, kind, q, [a] * 10) for n, split in splits for kind, q, a in kinds])
     project = {

@@ -28,7 +28,7 @@ def test_two_ranks_train_as_one_does(two_ranks, tmp_path):
     alone = train(tmp_path, *EXACT)
     assert predictions(folder, "zero_shot") == predictions(tmp_path, "zero_shot")
     for ours, theirs in zip(results(folder)["training"], alone["training"], strict=True):
-        assert ours["epoch_losses"] == pytest.approx(theirs["epoch_losses"], rel=1e-2)
+        assert ours["epoch_losses"] == pytest.approx(theirs["epoch_losses"], rel=1e-4)
         assert ours["samples"] == theirs["samples"]
     differences = [(value - tensors(tmp_path, 1)[key]).abs().mean() for key, value in tensors(folder, 1).items()]
     assert max(differences) < 1e-5
