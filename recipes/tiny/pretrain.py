@@ -3,8 +3,8 @@
 As in the real model, seeing and reading are learned apart, and no image ever comes with a question:
 
 - ViT, Q-Former and T5 caption rendered scenes. In place of a pretrained ViT and of BLIP-2's first stage, each query is
-  also drawn towards the embedding of its phrase of the caption, and linear heads (dropped afterwards) predict colour,
-  shape and count from the patches and queries.
+  also drawn towards the embedding of its phrase of the caption, and linear heads (dropped afterwards) predict colour and
+  shape from the patches, and also count and place from the queries.
 - T5 answers and writes questions about written notes. It gets each note as one vector, the sum of its word embeddings:
   a T5 this small does not learn within minutes to tie an adjective to its noun by word order.
 """
@@ -28,7 +28,7 @@ from transformers import T5TokenizerFast, get_cosine_schedule_with_warmup
 
 import lavis_cl
 from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone, Blip2T5Settings
-from lavis_cl.datasets.scenes.world import COLORS, SHAPES, SIZE, Group, Scene, occupied_cells, render
+from lavis_cl.datasets.scenes.world import COLORS, PLACES, SHAPES, SIZE, Group, Scene, occupied_cells, render
 from lavis_cl.seeds import seed_everything
 
 WIDTH = 128
@@ -75,8 +75,8 @@ def build(t5_folder: Path) -> Blip2T5Backbone:
 
 def words(group: Group | None) -> list[int]:
     if group is None:
-        return [0, 0, 0]
-    return [1 + list(COLORS).index(group.color), 1 + SHAPES.index(group.shape), group.count]
+        return [0, 0, 0, 0]
+    return [1 + list(COLORS).index(group.color), 1 + SHAPES.index(group.shape), group.count, 1 + PLACES.index(group.place)]
 
 
 def word_loss(logits: Tensor, groups: list[list[Group | None]], attributes: int) -> Tensor:
@@ -102,7 +102,7 @@ def seeing_losses(backbone: Blip2T5Backbone, heads: nn.ModuleDict, scenes: Seque
     fused = backbone.read(visual, [corpus.CAPTION_PROMPT] * len(scenes))
     return {
         "patch": word_loss(heads["patch"](features[:, 1:]), by_patch, attributes=2),
-        "query": word_loss(heads["query"](queries), by_query, attributes=3),
+        "query": word_loss(heads["query"](queries), by_query, attributes=4),
         "align": F.mse_loss(visual, phrases.detach()),
         "caption": backbone.decode(fused, [corpus.caption(scene) for scene in scenes]).cross_entropy().mean(),
     }
@@ -139,7 +139,7 @@ def main() -> None:
     rng = random.Random(0)
     write_t5_folder(args.out / "t5", rng)
     backbone = build(args.out / "t5").eval()
-    heads = nn.ModuleDict({"patch": nn.Linear(WIDTH, 2 * WORDS), "query": nn.Linear(WIDTH, 3 * WORDS)})
+    heads = nn.ModuleDict({"patch": nn.Linear(WIDTH, 2 * WORDS), "query": nn.Linear(WIDTH, 4 * WORDS)})
     named = [*backbone.named_parameters(), *heads.named_parameters()]
     # T5 knows word order only through these few biases, which must grow large within a short run.
     position_biases = [p for name, p in named if "relative_attention_bias" in name]
