@@ -14,7 +14,9 @@ setup(
     license="BSD-3-Clause",
     python_requires=">=3.10,<3.12",  # the tokenizers release that LAVIS needs has no wheel for 3.12
     packages=find_packages(include=["lavis_cl", "lavis_cl.*"]),
-    package_data={"lavis_cl": ["configs/*.yaml", "configs/*/*.yaml", "assets/tiny/*", "assets/tiny/t5/*"]},
+    package_data={
+        "lavis_cl": ["configs/*.yaml", "configs/*/*.yaml", "assets/tiny/*", "assets/tiny/t5/*", "reports/*.html"]
+    },
     install_requires=[
         "salesforce-lavis>=1.0.1,<1.1",  # its git main calls itself 1.0.1
         "torch>=2.4,<3",
@@ -30,6 +32,10 @@ setup(
         "filelock>=3.12",
         "pyyaml>=6",
         "tqdm>=4.60",
+        "charset-normalizer>=3.3",
+        "matplotlib>=3.7",
+        "jinja2>=3",
+        "tensorboard>=2.14",
     ],
     extras_require={"test": ["pytest>=8", "hypothesis>=6"], "lint": ["ruff", "mypy", "types-PyYAML", "types-tqdm"]},
     entry_points={"console_scripts": ["lavis-cl = lavis_cl.cli:main"]},

@@ -2,45 +2,125 @@
 
 import argparse
 import logging
+import os
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from lavis_cl import __version__
 from lavis_cl.errors import UserError
+from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.progress import is_first_process
+from lavis_cl.reports.export import FORMATS, export
+from lavis_cl.reports.rescore import rescore
+from lavis_cl.reports.stored import StoredRun
 from lavis_cl.reports.text import format_counts, format_results
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 
 QUICKSTART = Path(__file__).parent / "configs/quickstart.yaml"
-_COMMANDS = {
-    "train": "learn the tasks in order, or resume, and print the accuracy matrix",
-    "evaluate": "score model.checkpoint",
-    "prepare": "build the shards and print their counts",
-    "quickstart": "train the tiny BLIP-2 on the built-in synthetic benchmark, offline",
-}
+
+
+def _say(text: str) -> None:
+    if is_first_process():
+        print(text, flush=True)
+
+
+def _train(args: argparse.Namespace) -> None:
+    """learn the tasks in order, or resume, and print the accuracy matrix"""
+    _say(format_results(commands.train(ContinualConfig(args.cfg_path, args.options))))
+
+
+def _evaluate(args: argparse.Namespace) -> None:
+    """score model.checkpoint"""
+    _say(format_results(commands.evaluate(ContinualConfig(args.cfg_path, args.options))))
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    """print the number of questions per task, and build the shards"""
+    config = ContinualConfig(args.cfg_path, args.options)
+    builder = config.builder
+    chosen = builder.select(config.run.eval_split)
+    _say(builder.about(chosen.eval_split)["note"])
+    _say(format_counts(chosen, builder.tasks, builder.PUBLISHED_COUNTS))
+    if builder.held_out and chosen.eval_split == "test":
+        _say("The val questions are among the train ones, and leave them only with run.eval_split=val.")
+    if not args.counts_only:
+        builder.build_datasets(chosen)
+
+
+def _quickstart(args: argparse.Namespace) -> None:
+    """train the tiny BLIP-2 on the built-in synthetic benchmark, offline, and write its report"""
+    config = ContinualConfig(QUICKSTART, args.options)
+    _say(format_results(commands.train(config)))
+    if is_first_process():
+        _write_report([config.output_dir], config.output_dir / "report")
+
+
+def _write_report(runs: Sequence[Path], out: Path, show_table: bool = False) -> None:
+    from lavis_cl.reports.report import write_report  # Matplotlib is slow to import
+
+    table = write_report(runs, out)
+    _say(f"{table if show_table else ''}\nReport: {out / 'index.html'}")
+
+
+def _report(args: argparse.Namespace) -> None:
+    """write tables, figures and a web page from finished runs"""
+    _write_report(args.runs, args.out, show_table=True)
+
+
+def _rescore(args: argparse.Namespace) -> None:
+    """score a run's stored predictions with another scorer"""
+    run = StoredRun.finished(args.run)
+    out = args.out or run.path / "rescored" / args.scorer
+    _say(f"{format_results(rescore(run, args.scorer, out))}\n\nWrote {out}")
+
+
+def _export(args: argparse.Namespace) -> None:
+    """write a run's final predictions in an official result format"""
+    count = export(StoredRun.finished(args.run), args.format, args.out, args.compositional)
+    _say(f"Wrote {count} predictions to {args.out}")
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lavis-cl", description="Continual visual question answering for LAVIS.")
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, summary in _COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=summary, description=summary)
-        if name == "quickstart":
-            subparser.set_defaults(cfg_path=QUICKSTART)
-        else:
-            subparser.add_argument("--cfg-path", required=True, help="a project's YAML file")
-        subparser.add_argument(
-            "--options",
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="KEY=VALUE",
-            help="override the file's settings",
+
+    def add(action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
+        command = subparsers.add_parser(action.__name__[1:], help=action.__doc__, description=action.__doc__)
+        command.set_defaults(action=action)
+        return command
+
+    for action in (_quickstart, _train, _evaluate, _prepare):
+        command = add(action)
+        if action is not _quickstart:
+            command.add_argument("--cfg-path", required=True, help="a project's YAML file")
+        command.add_argument(
+            "--options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override the file's keys"
         )
+        if action is _prepare:
+            command.add_argument("--counts-only", action="store_true", help="build no shards, and need no images")
+
+    command = add(_report)
+    command.add_argument("runs", nargs="+", type=_path, metavar="RUN", help="the folder of a run or an evaluation")
+    command.add_argument("--out", required=True, type=_path, metavar="DIR")
+
+    command = add(_rescore)
+    command.add_argument("run", type=_path, metavar="RUN")
+    command.add_argument("--scorer", required=True, choices=SCORERS)
+    command.add_argument("--out", type=_path, metavar="DIR", help="default: RUN/rescored/SCORER")
+
+    command = add(_export)
+    command.add_argument("run", type=_path, metavar="RUN")
+    command.add_argument("--format", required=True, choices=FORMATS)
+    command.add_argument("--out", required=True, type=_path, metavar="FILE")
+    command.add_argument("--compositional", metavar="TEST", help="export this test in place of the tasks")
     return parser
 
 
@@ -49,15 +129,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("lavis_cl").setLevel(logging.INFO if is_first_process() else logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="huggingface_hub|transformers")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns whenever a loader starts its workers
     try:
-        config = ContinualConfig(args.cfg_path, args.options)
-        if args.command == "prepare":
-            output = format_counts(commands.prepare(config))
-        else:
-            output = format_results(commands.evaluate(config) if args.command == "evaluate" else commands.train(config))
+        args.action(args)
     except (UserError, OSError) as error:
         print("error:", " ".join(line.strip() for line in str(error).splitlines()), file=sys.stderr)
         return 1
-    if is_first_process():
-        print(output)
     return 0

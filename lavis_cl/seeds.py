@@ -3,6 +3,8 @@
 import hashlib
 import json
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -13,8 +15,25 @@ def stable_hash(*parts: str | int) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8], "big") >> 1
 
 
-def seed_everything(*parts: str | int) -> None:
-    seed = stable_hash(*parts)
+def _seed_cpu(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_everything(*parts: str | int) -> None:
+    _seed_cpu(stable_hash(*parts))
+    torch.cuda.manual_seed_all(stable_hash(*parts))
+
+
+@contextmanager
+def seeded(*parts: str | int) -> Iterator[None]:
+    """Seeds the CPU's generators for the block, and then puts them back as they were."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    _seed_cpu(stable_hash(*parts))
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])

@@ -1,7 +1,8 @@
 """Checks a section of the configuration against the dataclass that declares its keys."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar, cast, get_type_hints
 
 from omegaconf import OmegaConf
@@ -29,6 +30,12 @@ def require_positive(settings: object, *keys: str) -> None:
         require(value is None or value > 0, f"{key} must be above 0, not {value}")
 
 
+def require_one_of(settings: object, **choices: Collection[Any]) -> None:
+    for key, allowed in choices.items():
+        value = getattr(settings, key)
+        require(value in allowed, f"{key} must be one of {', '.join(map(str, allowed))}, not '{value}'")
+
+
 def parse_settings(schema: type[S], values: Any, section: str, other_keys: Sequence[str] = ()) -> S:
     """Builds `schema` from a mapping, less `other_keys`. Unknown keys, wrong types and bad values raise `UserError`."""
     if OmegaConf.is_config(values):
@@ -40,6 +47,8 @@ def parse_settings(schema: type[S], values: Any, section: str, other_keys: Seque
     for key, value in values.items():
         if key not in types:
             raise unknown("key", key, [*types, *other_keys], prefix=f"{section}.")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise UserError(f"{section}.{key} must be a finite number")
         if dataclasses.is_dataclass(types[key]):
             parse_settings(types[key], value, f"{section}.{key}")
     try:

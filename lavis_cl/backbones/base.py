@@ -7,7 +7,7 @@ pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)-->
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lavis_cl.backbones.adapters import Adapters, LoraSettings
+from lavis_cl.errors import unknown
+from lavis_cl.metrics.answers import plain_text
 from lavis_cl.settings import require, require_positive
 
 clean_question = BlipQuestionProcessor()  # lower case and little punctuation, as LAVIS feeds its VQA models
@@ -38,6 +40,7 @@ class Decoding:
 
 @dataclass
 class BackboneSettings:
+    note: str = ""  # what a reader of the numbers must know about these weights
     image_size: int = 224
     max_text_tokens: int = 128
     prompt: str = "Question: {question} Short answer:"
@@ -48,6 +51,14 @@ class BackboneSettings:
         require_positive(self, "image_size", "max_text_tokens")
         require("{question}" in self.prompt, "prompt must contain {question}")
         require(self.decoding.temperature == 0, "decoding.temperature must be 0: answers are never sampled")
+
+    def check_sizes(self, **known: Collection[str]) -> None:
+        """For subclasses with a `vit_config` and the like, whose unknown keys LAVIS would ignore or trip over."""
+        for section, keys in known.items():
+            for key in getattr(self, section).keys() - keys:
+                raise unknown("key", key, keys, prefix=f"model.{section}.")
+        patch = getattr(self, "vit_config", {}).get("patch_size", 16)
+        require(self.image_size % patch == 0, f"image_size must be a multiple of the patch size, {patch}")
 
 
 @dataclass
@@ -157,6 +168,13 @@ class Backbone(nn.Module, ABC):
             plain, padding="longest", truncation=True, max_length=self.settings.max_text_tokens, return_tensors="pt"
         ).to(self.device)
         return tokens.input_ids, tokens.attention_mask
+
+    def unwritable(self, answers: Collection[str]) -> list[str]:
+        """The answers that `generate` could never return: too long, or with characters that the tokenizer loses."""
+        texts = sorted(answers)
+        ids, _ = self._target_tokens(texts)
+        written = self.tokenizer.batch_decode(ids[:, : self.settings.decoding.max_new_tokens], skip_special_tokens=True)
+        return [text for text, back in zip(texts, written, strict=True) if plain_text(text) != plain_text(back)]
 
     @property
     def device(self) -> torch.device:

@@ -3,6 +3,7 @@
 LAVIS's `Blip2T5` fixes the sizes and always downloads, so the parts are put together here, under the same names.
 """
 
+import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,9 @@ from transformers import T5TokenizerFast
 from transformers.modeling_outputs import BaseModelOutput
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
-from lavis_cl.backbones.weights import load_weights, locate, read_weights
+from lavis_cl.backbones.weights import load_weights, locate, read_weights, reading
+from lavis_cl.errors import UserError
+from lavis_cl.settings import require
 
 _ADAPTED = re.compile(
     r"Qformer\.bert\.encoder\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)_query\.dense)"
@@ -38,6 +41,15 @@ class Blip2T5Settings(BackboneSettings):
     vit_config: dict[str, Any] = field(default_factory=dict)
     qformer_config: dict[str, Any] = field(default_factory=dict)
     t5_config: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes(
+            vit_config=inspect.signature(eva_vit.VisionTransformer).parameters,
+            qformer_config=inspect.signature(Qformer.BertConfig).parameters,
+            t5_config=inspect.signature(T5Config).parameters,
+        )
+        require(self.random_weights or not self.t5_config, "t5_config is for random weights; T5's own folder sets it")
 
 
 class _CachingT5(T5ForConditionalGeneration):
@@ -99,9 +111,19 @@ class Blip2T5Backbone(Backbone):
         eva_vit.interpolate_pos_embed(self.visual_encoder, vit_weights)
         load_weights(self.visual_encoder, vit_weights, settings.vit_weights)
         del vit_weights
-        self.t5_model = _CachingT5.from_pretrained(  # in bf16, as LAVIS holds it
-            locate(settings.t5_model), config=t5_config, torch_dtype=torch.bfloat16, low_cpu_mem_usage=True
-        )
+        with reading(settings.t5_model):
+            self.t5_model, loaded = _CachingT5.from_pretrained(
+                locate(settings.t5_model),
+                config=t5_config,
+                torch_dtype=torch.bfloat16,  # as LAVIS holds it
+                low_cpu_mem_usage=True,
+                output_loading_info=True,
+            )
+        # Transformers fills in what a file lacks with random values, or leaves it without any.
+        missing = [key for key in loaded["missing_keys"] if "embed_tokens" not in key]
+        missing += [name for name, parameter in self.t5_model.named_parameters() if parameter.is_meta]
+        if missing:
+            raise UserError(f"{settings.t5_model} does not fit this model: it lacks {missing[0]}")
         bridge = ("ln_vision", "Qformer", "query_tokens", "t5_proj")
         load_weights(self, read_weights(settings.pretrained), settings.pretrained, needed=bridge)
 

@@ -1,5 +1,6 @@
 """BLIP for VQA: the image encoder, question encoder and answer decoder of LAVIS's `BlipVQA`, under the same names."""
 
+import inspect
 import re
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -20,6 +21,7 @@ from transformers.modeling_utils import no_init_weights
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
 from lavis_cl.files import read_json
+from lavis_cl.settings import require
 
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
 
@@ -43,6 +45,15 @@ class BlipVQASettings(BackboneSettings):
     tokenizer: str = MISSING
     vit_config: dict[str, Any] = field(default_factory=dict)
     med_config: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.check_sizes(vit_config=inspect.signature(VisionTransformerEncoder).parameters, med_config=_med_defaults())
+        require(not is_weight_file(self.tokenizer), "tokenizer must be a Hugging Face name or folder, not a file")
+
+
+def _med_defaults() -> dict[str, Any]:
+    return read_json(Path(get_abs_path("configs/models/med_config.json")))
 
 
 class _RememberingLinear(nn.Linear):
@@ -91,7 +102,7 @@ class BlipVQABackbone(Backbone):
         self.end_token_id = self.tokenizer.sep_token_id
 
         self.visual_encoder = VisionTransformerEncoder(img_size=settings.image_size, **settings.vit_config)
-        sizes = read_json(Path(get_abs_path("configs/models/med_config.json"))) | settings.med_config
+        sizes = _med_defaults() | settings.med_config
         with no_init_weights():  # the encoder attends to the image, and the decoder to the encoder
             encoder_config = BertConfig(**sizes | {"encoder_width": self.visual_encoder.embed_dim})
             self.text_encoder = XBertEncoder(encoder_config, add_pooling_layer=False)

@@ -1,11 +1,14 @@
 """Finds and loads pretrained weights, and refuses to leave a tensor at its random start."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from pickle import UnpicklingError
 
 import torch
 from lavis.common.dist_utils import download_cached_file
 from lavis.common.utils import is_url
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -35,12 +38,22 @@ def check_exists(key: str, source: str) -> None:
         raise UserError(f"model.{key}: {path} does not exist")
 
 
+@contextmanager
+def reading(source: str) -> Iterator[None]:
+    """Names the file when a loader cannot make sense of it, as after a failed download."""
+    try:
+        yield
+    except (SafetensorError, UnpicklingError, EOFError, RuntimeError, ValueError) as error:
+        raise UserError(f"{source} is damaged, or is not this model's weights: {str(error)[:120]}") from None
+
+
 def read_weights(source: str) -> dict[str, Tensor]:
     """The tensors of a safetensors file or a LAVIS checkpoint, from a path or URL. No code is unpickled."""
     path = download_cached_file(source, check_hash=False, progress=True) if is_url(source) else locate(source)
-    if path.endswith(".safetensors"):
-        return load_file(path)
-    stored = torch.load(path, map_location="cpu", weights_only=True)
+    with reading(path):
+        if path.endswith(".safetensors"):
+            return load_file(path)
+        stored = torch.load(path, map_location="cpu", weights_only=True)
     return stored.get("model", stored)
 
 

@@ -1,72 +1,61 @@
-"""What all benchmarks share: task order, caps, the check against leaks, and the cache of shards."""
+"""What all benchmarks share: from a subclass's records, through the selection, to shards."""
 
-import hashlib
-import json
 import os
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from filelock import FileLock
 from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
-from omegaconf import MISSING
 
+from lavis_cl.datasets import selection
+from lavis_cl.datasets.images import ImageFolder, ImageSource
+from lavis_cl.datasets.readers.own import read_tagged, scorer_for
 from lavis_cl.datasets.records import Record
-from lavis_cl.datasets.shards import FORMAT_VERSION, ShardSet, write_shards
+from lavis_cl.datasets.selection import CompositionalTest, Groups, Selection
+from lavis_cl.datasets.settings import BuilderSettings
+from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
+from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.seeds import stable_hash
-from lavis_cl.settings import parse_settings, require, require_positive
+from lavis_cl.metrics.answers import fewest_references
+from lavis_cl.metrics.disjoint import Styles, styles_for
+from lavis_cl.settings import parse_settings
 
-SPLITS = ("train", "val", "test")
-COMPOSITIONAL = "compositional"  # the `task` of questions that combine tasks; they are scored and never trained on
-
-
-@dataclass
-class BuilderSettings:
-    data_type: str = "images"  # read by LAVIS's base class
-    task_order: list[str] | None = None
-    max_train_per_task: int | None = None
-    max_test_per_task: int | None = None  # caps the validation split too
-    cache_dir: str | None = None
-    images_per_shard: int = 2000
-    vis_processor: dict[str, Any] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        require_positive(self, "max_train_per_task", "max_test_per_task", "images_per_shard")
-        if self.task_order is not None:
-            require(len(self.task_order) > 0, "task_order must name at least one task")
-            require(len(set(self.task_order)) == len(self.task_order), "task_order names a task twice")
+COMPOSITIONAL = "compositional"  # stands beside the splits, with the names of its tests in place of tasks
 
 
 @dataclass
 class Benchmark:
-    name: str
+    about: dict[str, Any]  # for the results
     tasks: list[str]  # in training order
     scorer: str
-    note: str  # what a reader of the numbers must know
+    compositional_scorers: dict[str, str]
     splits: dict[str, dict[str, ShardSet]]  # split -> task -> shards
     cache_dir: Path
 
 
 class ContinualBuilder(BaseDatasetBuilder, ABC):
-    """A subclass names its tasks, yields its records and finds its images."""
+    """A subclass names its tasks, yields its records and sets `images`."""
 
     NAME: ClassVar[str]
     TASKS: ClassVar[tuple[str, ...]]
     SCORER: ClassVar[str]
-    NOTE: ClassVar[str]
     Settings: ClassVar[type[BuilderSettings]]
+    OTHER_ORDERS: ClassVar[Mapping[str, Sequence[str]]] = {}  # published ones; `order1` is that of TASKS
+    PUBLISHED_COUNTS: ClassVar[Mapping[str, Mapping[str, int]]] = {}  # split -> task -> questions
+
+    images: ImageSource
 
     def __init__(self, cfg: Any = None) -> None:
         super().__init__(cfg)
-        self.settings: Any = parse_settings(self.Settings, self.config, f"datasets.{self.NAME}")
-        self.tasks: list[str] = self.settings.task_order or list(self.TASKS)
-        for task in self.tasks:
-            if task not in self.TASKS:
-                raise unknown(f"{self.NAME} task", task, self.TASKS)
+        self.key = f"datasets.{self.NAME}"
+        self.settings: Any = parse_settings(self.Settings, self.config, self.key)
+        self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
+        self.locate_sources()
+        self.tasks = self._task_order()
+        self.styles = self._answer_styles()
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
         self.cache_dir = Path(self.settings.cache_dir or default_cache).expanduser()
 
@@ -75,92 +64,157 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         return str(Path(__file__).parents[1] / "configs/datasets" / f"{cls.NAME}.yaml")
 
     @abstractmethod
+    def locate_sources(self) -> None:
+        """Finds the files to read, and sets `images`."""
+
+    @abstractmethod
     def read_records(self) -> Iterable[tuple[str, Record]]:
         """(split, record) for every question that belongs to a task."""
 
     @abstractmethod
-    def read_image(self, name: str) -> bytes:
-        """The image file's bytes."""
+    def describe(self) -> dict[str, Any]:
+        """The `note` that a reader of the numbers needs, whether they rest on a `reconstruction`, and the like."""
 
-    @abstractmethod
-    def image_stamp(self, name: str) -> str:
-        """Something cheap that changes when the image does. Raises `UserError` if there is no such image."""
+    def read_compositional(self, split: str) -> dict[str, CompositionalTest]:
+        """The benchmark's own compositional tests on `val` or `test`."""
+        return {}
 
-    def build_datasets(self, splits: Sequence[str] = SPLITS, allow_empty: bool = False) -> Benchmark:
-        """Builds the shards that the cache lacks. Every rank may call this: a lock makes one of them write."""
-        selected = {key: records for key, records in self.select_records().items() if key[0] in splits}
+    def all_tasks(self) -> Sequence[str]:
+        return self.TASKS
+
+    def default_scorer(self, records: Groups) -> str:
+        return self.SCORER
+
+    def conditions(self) -> dict[str, Any]:
+        """By key, what must be the same when a model is trained and when it is scored."""
+        return {"answers": self.settings.answers, "answer_prefixes": self.styles and self.settings.answer_prefixes}
+
+    def path(self, name: str) -> Path:
+        return Path(name).expanduser()
+
+    def select(self, eval_split: str = "test") -> Selection:
+        """Reads the files, and no image. Held-out images leave the training data only when `val` is scored."""
+        records: Groups = defaultdict(list)
+        for split, record in self.read_records():
+            if record.task in self.tasks:
+                records[split, record.task].append(record)
+        selection.refuse_repeats(records, self.NAME)
+        for task in self.tasks if self.held_out else ():
+            train = records["train", task]
+            records["val", task] = [r for r in train if selection.is_held_out(r.image, self.held_out)]
+            if eval_split == "val":
+                records["train", task] = [r for r in train if not selection.is_held_out(r.image, self.held_out)]
+        tests = self._compositional_tests(eval_split)
+        available = selection.count(records | {(COMPOSITIONAL, name): test.records for name, test in tests.items()})
+
+        train_cap, test_cap = self.settings.max_train_per_task, self.settings.max_test_per_task
+        scorer = self.settings.scorer or self.default_scorer(records)
+        records = {
+            (split, task): selection.capped(group, train_cap if split == "train" else test_cap)
+            for (split, task), group in records.items()
+            if group
+        }
+        for test in tests.values():
+            test.records = selection.capped(test.records, test_cap)
+        if self.styles:
+            records = selection.with_disjoint_answers(records, self.styles)
+        return Selection(eval_split, records, tests, available, scorer)
+
+    def build_datasets(self, chosen: Selection | None = None, with_train: bool = True) -> Benchmark:
+        """Builds the shards that the cache lacks."""
+        chosen = chosen or self.select()
+        splits = ["train", chosen.eval_split] if with_train else [chosen.eval_split]
+        self.check(chosen, splits)
+        requests = [ShardRequest(s, task, chosen.records[s, task], self.images) for s in splits for task in self.tasks]
+        tests = {name: test for name, test in chosen.compositional.items() if test.records}
+        requests += [ShardRequest(COMPOSITIONAL, name, test.records, test.images) for name, test in tests.items()]
+        built = cached_shards(self.cache_dir, self.NAME, requests, self.settings.images_per_shard)
+        scorers = {name: test.scorer for name, test in tests.items()}
+        return Benchmark(self.about(chosen.eval_split), self.tasks, chosen.scorer, scorers, built, self.cache_dir)
+
+    def check(self, chosen: Selection, splits: Sequence[str]) -> None:
+        """Refuses what could not be trained on or scored."""
         for split in splits:
             for task in self.tasks:
-                if (split, task) not in selected and not allow_empty:
-                    key = f"datasets.{self.NAME}.task_order"
-                    raise UserError(f"task '{task}' has no {split} questions; check the files or leave it out of {key}")
-        # All images are looked for before the first shard is written.
-        hashes = {key: self._hash_inputs(records) for key, records in selected.items()}
-        built: dict[str, dict[str, ShardSet]] = {split: {} for split in splits}
-        for (split, task), records in selected.items():
-            built[split][task] = self._shards(split, task, records, hashes[split, task])
-        return Benchmark(self.NAME, self.tasks, self.SCORER, self.NOTE, built, self.cache_dir)
+                if (split, task) not in chosen.records:
+                    advice = f"check the files or leave it out of {self.key}.task_order"
+                    if split == "val" and self.held_out:
+                        advice = f"raise {self.key}.val_fraction"
+                    raise UserError(f"task '{task}' has no {split} questions; {advice}")
+        needed = fewest_references(chosen.scorer)
+        for task in self.tasks:
+            if short := next((r for r in chosen.records[chosen.eval_split, task] if len(r.answers) < needed), None):
+                raise UserError(
+                    f"the scorer '{chosen.scorer}' needs {needed} answers per question, and question {short.id} has "
+                    f"{len(short.answers)}; choose another {self.key}.scorer"
+                )
 
-    def select_records(self) -> dict[tuple[str, str], list[Record]]:
-        """The capped records of each (split, task) that has any."""
-        groups = defaultdict(list)
-        for split, record in self.read_records():
-            if set(record.combines or [record.task]) <= set(self.tasks):
-                groups[split, record.task].append(record)
-        ids = Counter(record.id for records in groups.values() for record in records)
-        if repeated := next((id for id, count in ids.items() if count > 1), None):
-            places = [split for (split, _), records in groups.items() for record in records if record.id == repeated]
-            raise UserError(f"question {repeated} occurs more than once in {self.NAME}: in {' and '.join(places)}")
-        for (split, _), records in groups.items():
-            cap = self.settings.max_train_per_task if split == "train" else self.settings.max_test_per_task
-            records.sort(key=lambda record: stable_hash("cap", record.id))
-            del records[cap or len(records) :]
-        return dict(groups)
+    def about(self, eval_split: str) -> dict[str, Any]:
+        """The `benchmark` entry of the results."""
+        about = {"name": self.NAME, "reconstruction": False, "object_groups": False, "novel_composition": None}
+        about |= self.describe()
+        if self.styles:
+            note = f"{about['note']} Answers are disjoint between tasks, by our reconstruction of UCo-VQA's rewriting."
+            about |= {"note": note, "reconstruction": True}
+        held_out = self.held_out if eval_split == "val" else 0.0
+        return about | {"disjoint_answers": self.styles, "conditions": self.conditions(), "held_out": held_out}
 
-    def _hash_inputs(self, records: Sequence[Record]) -> str:
-        digest = hashlib.sha256(f"{FORMAT_VERSION} {self.settings.images_per_shard}".encode())
-        for r in records:
-            digest.update(json.dumps([r.id, r.image, r.question, r.answers, r.combines]).encode())
-        for image in sorted({record.image for record in records}):
-            digest.update(self.image_stamp(image).encode())
-        return digest.hexdigest()
+    def _task_order(self) -> list[str]:
+        order, known = self.settings.task_order, self.all_tasks()
+        if not isinstance(order, list):
+            orders = {"order1": known, **self.OTHER_ORDERS}
+            if order is not None and str(order) not in orders:
+                raise UserError(f"{self.key}.task_order must be a list such as [a,b], or one of: {', '.join(orders)}")
+            order = self.settings.task_order = list(orders[order or "order1"])
+        for task in order:
+            if task not in known:
+                raise unknown(f"{self.NAME} task", task, known)
+        return order
 
-    def _shards(self, split: str, task: str, records: Sequence[Record], inputs: str) -> ShardSet:
-        folder = self.cache_dir / "shards" / self.NAME / f"{split}-{task}-{inputs[:16]}"
-        if not folder.exists():
-            folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.parent / ".lock"):
-                if not folder.exists():
-                    about = {"benchmark": self.NAME, "split": split, "task": task, "inputs_sha256": inputs}
-                    write_shards(folder, records, self.read_image, self.settings.images_per_shard, **about)
-        return ShardSet(folder)
+    def _answer_styles(self) -> Styles | None:
+        """A style follows its task, so that another order of tasks has the same data."""
+        if self.settings.answers == "original":
+            return None
+        tasks, prefixes = self.all_tasks(), self.settings.answer_prefixes
+        if len(prefixes) < len(tasks):
+            raise UserError(f"{self.key}.answer_prefixes has {len(prefixes)} entries, for {len(tasks)} tasks")
+        return styles_for(tasks, prefixes)
 
-
-@dataclass
-class FolderSettings(BuilderSettings):
-    root: str = MISSING
-    images: str = "images"  # like every other path, relative to `root` unless absolute
+    def _compositional_tests(self, split: str) -> dict[str, CompositionalTest]:
+        tests = self.read_compositional(split)
+        if self.settings.compositional_file and split == "test":
+            file = self.path(self.settings.compositional_file)
+            folder = self.images.folder if isinstance(self.images, ImageFolder) else file.parent
+            if self.settings.compositional_images:
+                folder = self.path(self.settings.compositional_images)
+            images = ImageFolder(folder, f"{self.key}.compositional_images")
+            records = read_tagged(file, "tagged", self.all_tasks(), images, self.settings.encoding)
+            tests["tagged"] = CompositionalTest(records, images, scorer_for(records) or "text")
+        for test in tests.values():
+            test.records = [record for record in test.records if set(record.combines) <= set(self.tasks)]
+        return tests
 
 
 class FolderBuilder(ContinualBuilder):
-    """A benchmark read from files that the user downloaded."""
+    """A benchmark read from files under `root`."""
 
-    def __init__(self, cfg: Any = None) -> None:
-        super().__init__(cfg)
+    images: ImageFolder
+
+    def locate_sources(self) -> None:
         self.root = Path(self.settings.root).expanduser()
         if not self.root.is_dir():
-            raise UserError(f"datasets.{self.NAME}.root: {self.root} is not a folder")
-        self.image_dir = self.path(self.settings.images)
+            raise UserError(f"{self.key}.root: {self.root} is not a folder")
+        self.images = ImageFolder(self.path(self.settings.images), f"{self.key}.images")
 
     def path(self, name: str) -> Path:
         return self.root / Path(name).expanduser()
 
-    def read_image(self, name: str) -> bytes:
-        return (self.image_dir / name).read_bytes()
+    def find(self, *names: str) -> Path | None:
+        """The first of these that is in `root`, or in its `annotations` folder, where LAVIS keeps them."""
+        paths = (folder / Path(name).expanduser() for name in names for folder in (self.root, self.path("annotations")))
+        return next((path for path in paths if path.exists()), None)
 
-    def image_stamp(self, name: str) -> str:
-        path = self.image_dir / name
-        if not path.is_file():
-            raise UserError(f"the image {path} is missing; datasets.{self.NAME}.images names the image folder")
-        status = path.stat()
-        return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+    def need(self, *names: str, advice: str = "see docs/benchmarks.md for what to download") -> Path:
+        if (path := self.find(*names)) is None:
+            raise UserError(f"{self.root} has no {' or '.join(names)}; {advice}")
+        return path

@@ -1,6 +1,8 @@
-"""An image file's bytes as the picture that a person sees."""
+"""Where a benchmark's images come from, and a file's bytes as the picture that a person sees."""
 
 import io
+from pathlib import Path
+from typing import Protocol
 
 from PIL import Image, ImageOps
 
@@ -11,10 +13,46 @@ def decode_image(data: bytes, name: str) -> Image.Image:
     """Upright RGB, with anything transparent on white."""
     try:
         image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        if image.mode.startswith("I;16"):  # converting would clip these to white
+            image = image.convert("I").point(lambda value: value / 257).convert("L")
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} is not an image file") from None
-    except (OSError, Image.DecompressionBombError) as error:
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"cannot decode the image {name}: {error}") from None
+
+
+class ImageSource(Protocol):
+    def read(self, name: str) -> bytes:
+        """The bytes of a sound image file."""
+
+    def stamp(self, name: str) -> str:
+        """Something cheap that changes when the image does. Raises `UserError` if there is no such image."""
+
+
+class ImageFolder:
+    def __init__(self, folder: Path, key: str) -> None:
+        self.folder = folder
+        self.first_use: dict[str, str] = {}  # image -> file and line, where a reader knows them
+        self._key = key
+
+    def read(self, name: str) -> bytes:
+        """Decodes the image too, so that a bad one is found before training."""
+        data = (self.folder / name).read_bytes()
+        try:
+            decode_image(data, str(self.folder / name))
+        except UserError as error:
+            raise self._error(name, str(error)) from None
+        return data
+
+    def stamp(self, name: str) -> str:
+        path = self.folder / name
+        if not path.is_file():
+            raise self._error(name, f"the image {path} is missing; {self._key} names the image folder")
+        status = path.stat()
+        return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+
+    def _error(self, name: str, message: str) -> UserError:
+        return UserError(f"{self.first_use[name]}: {message}" if name in self.first_use else message)

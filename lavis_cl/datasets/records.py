@@ -12,6 +12,7 @@ class Record:
     answers: tuple[str, ...]
     task: str
     combines: tuple[str, ...] = ()  # for a compositional question, the tasks whose skills it needs
+    group: int | None = None  # VQACL's object group of the image, where a run uses them
     generated: bool = False  # written by a method, not taken from the data set
 
     def ranked_answers(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 import tarfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -10,10 +11,10 @@ from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any
 
+from PIL import Image
 from torch.utils.data import Dataset
 from webdataset import TarWriter
 
-from lavis_cl.datasets.images import decode_image
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 from lavis_cl.files import read_versioned, replacing, write_json
@@ -42,7 +43,7 @@ class StoredImage:
 def write_shards(
     folder: Path, records: Sequence[Record], read_image: Callable[[str], bytes], images_per_shard: int, **manifest: Any
 ) -> None:
-    """Writes the folder whole or not at all. Each image is decoded once, so that a bad one is found before training."""
+    """Writes the folder whole or not at all."""
     by_image = defaultdict(list)
     for record in records:
         by_image[record.image].append(record)
@@ -56,10 +57,10 @@ def write_shards(
             with (temporary / shards[-1]).open("wb") as file, TarWriter(file, encoder=False, mtime=1) as writer:
                 for index, image in enumerate(images[start : start + images_per_shard], start):
                     data = read_image(image)
-                    decode_image(data, image)
                     description = _describe(image, data, by_image[image])
                     content.update(description)
-                    extension = PurePath(image).suffix[1:].lower()
+                    extension = PurePath(image).suffix.lower()
+                    extension = extension[1:] if extension in Image.registered_extensions() else "img"
                     writer.write({"__key__": f"{index:09d}", extension: data, "json": description})
                     bar.update()
         counts = {"questions": len(records), "images": len(images), "content_sha256": content.hexdigest()}
@@ -67,8 +68,13 @@ def write_shards(
 
 
 def _describe(image: str, data: bytes, records: Sequence[Record]) -> bytes:
-    questions = [{"id": r.id, "question": r.question, "answers": r.answers, "combines": r.combines} for r in records]
+    questions = [{key: getattr(r, key) for key in ("id", "question", "answers", "combines", "group")} for r in records]
     return json.dumps({"image": image, "sha256": hashlib.sha256(data).hexdigest(), "questions": questions}).encode()
+
+
+def _record(stored: dict[str, Any], image: str, task: str) -> Record:
+    answers = tuple(map(sys.intern, stored["answers"]))
+    return Record(stored["id"], image, stored["question"], answers, task, tuple(stored["combines"]), stored["group"])
 
 
 def _damaged(path: Path, cause: object) -> UserError:
@@ -118,12 +124,9 @@ class ShardSet(Dataset[Record]):
                         description = file.read(member.size)
                         content.update(description)
                         sample, picture = json.loads(description), pictures[PurePath(member.name).stem]
-                        image, task = sample["image"], self.manifest["task"]
+                        image = sample["image"]
                         images[image] = StoredImage(shard, picture.offset_data, picture.size, sample["sha256"])
-                        records += [
-                            Record(q["id"], image, q["question"], tuple(q["answers"]), task, tuple(q["combines"]))
-                            for q in sample["questions"]
-                        ]
+                        records += [_record(q, image, self.manifest["task"]) for q in sample["questions"]]
             except (OSError, tarfile.TarError, ValueError, KeyError) as error:
                 raise _damaged(shard, error) from None
         if content.hexdigest() != self.manifest["content_sha256"]:

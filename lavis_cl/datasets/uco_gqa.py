@@ -3,15 +3,16 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 from lavis.common.registry import registry
 
-from lavis_cl.datasets.base import FolderBuilder, FolderSettings
+from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.readers.gqa import read_gqa
 from lavis_cl.datasets.records import Record
-from lavis_cl.errors import UserError
-from lavis_cl.seeds import stable_hash
-from lavis_cl.settings import require
+from lavis_cl.datasets.selection import CompositionalTest, is_held_out
+from lavis_cl.datasets.settings import HoldOutSettings
+from lavis_cl.settings import require_one_of
 
 # task -> GQA's `types.detailed` values. Questions of any other type are in no task.
 _DETAILED_TYPES = {
@@ -27,24 +28,26 @@ _DETAILED_TYPES = {
 }
 _TASK_BY_TYPE = {kind: task for task, kinds in _DETAILED_TYPES.items() for kind in kinds.split()}
 
-# The names looked for under `root`, the official one first. GQA's own test file has no answers, so test-dev serves.
+# The names looked for, the official one first. GQA's own test file has no answers, so test-dev serves.
 _FILE_NAMES = {
     "train": ("train_balanced_questions.json", "train_questions.json"),
     "val": ("val_balanced_questions.json", "val_questions.json"),
     "test": ("testdev_balanced_questions.json", "test_questions.json"),
 }
+_SHIFTED_TEST_NAMES = ("ood_val_tail.json", "ood_testdev_tail.json", "ood_test_tail.json")
 
 
 @dataclass
-class UCoGQASettings(FolderSettings):
+class UCoGQASettings(HoldOutSettings):
+    split: str = "standard"
     train_file: str | None = None
     val_file: str | None = None
     test_file: str | None = None
-    val_fraction: float = 0.1  # of the training images, held out when there is no validation file
+    no_task_test: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(0 <= self.val_fraction < 1, f"val_fraction must be at least 0 and below 1, not {self.val_fraction}")
+        require_one_of(self, split=["standard", "shifted"])
 
 
 @registry.register_builder("uco_gqa")
@@ -52,26 +55,44 @@ class UCoGQABuilder(FolderBuilder):
     NAME = "uco_gqa"
     TASKS = tuple(_DETAILED_TYPES)
     SCORER = "gqa"
-    NOTE = "UCo-VQA's GQA tasks, reconstructed from the paper's table, with GQA's original answers."
     Settings = UCoGQASettings
+    OTHER_ORDERS: ClassVar = {
+        "order2": ("relation", "position", "color", "object", "logical", "material", "action"),
+        "order3": ("relation", "material", "action", "color", "logical", "position", "object"),
+    }
+
+    def locate_sources(self) -> None:
+        super().locate_sources()
+        names = _FILE_NAMES | ({"test": _SHIFTED_TEST_NAMES} if self.settings.split == "shifted" else {})
+        self.files = {split: self._question_file(split, names[split]) for split in ("train", "test")}
+        # GQA's validation file cannot serve when the test questions come from it.
+        is_tested = "val" in self.files["test"].stem.split("_")
+        if self.settings.val_file or (self.find(*names["val"]) and not is_tested):
+            self.files["val"] = self._question_file("val", names["val"])
+        else:
+            self.held_out = self.settings.val_fraction
+
+    def _question_file(self, split: str, names: tuple[str, ...]) -> Path:
+        if chosen := getattr(self.settings, f"{split}_file"):
+            names = (chosen,)
+        return self.need(*names, advice=f"{self.key}.{split}_file can name another file")
 
     def read_records(self) -> Iterator[tuple[str, Record]]:
-        files = {split: self._question_file(split) for split in _FILE_NAMES}
-        if files["val"] == files["test"] and self.settings.val_file is None:  # the user tests on GQA's validation file
-            files["val"] = None
-        held_out = 0 if files["val"] else self.settings.val_fraction
-        for split, path in files.items():
-            for source in read_gqa(path) if path else ():
+        for split, path in self.files.items():
+            for source in read_gqa(path):
                 if task := _TASK_BY_TYPE.get(source.kind):
-                    record = Record(source.id, f"{source.image_id}.jpg", source.question, source.answers, task)
-                    is_held_out = split == "train" and stable_hash("val", source.image_id) / 2**63 < held_out
-                    yield "val" if is_held_out else split, record
+                    yield split, source.as_record(task)
 
-    def _question_file(self, split: str) -> Path | None:
-        if chosen := getattr(self.settings, f"{split}_file"):
-            return self.path(chosen)
-        found = next((path for path in map(self.path, _FILE_NAMES[split]) if path.is_file()), None)
-        if found is None and split != "val":
-            names = " or ".join(_FILE_NAMES[split])
-            raise UserError(f"{self.root} has no {names}; datasets.uco_gqa.{split}_file can name another file")
-        return found
+    def read_compositional(self, split: str) -> dict[str, CompositionalTest]:
+        if not self.settings.no_task_test:
+            return {}
+        records = [
+            source.as_record("no_task")
+            for source in read_gqa(self.files.get(split, self.files["train"]))
+            if source.kind not in _TASK_BY_TYPE and (split in self.files or is_held_out(source.image, self.held_out))
+        ]
+        return {"no_task": CompositionalTest(records, self.images, "gqa")}
+
+    def describe(self) -> dict[str, Any]:
+        tested = f"{self.settings.split} split with {self.files['test'].name} as test"
+        return {"note": f"UCo-VQA's GQA tasks, {tested}, reconstructed from the paper's table.", "reconstruction": True}

@@ -1,79 +1,108 @@
 """VQACL (Zhang et al., CVPR 2023): VQA v2 in ten tasks by question type, on Karpathy's split."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import PurePath
+from typing import Any, ClassVar
 
 from lavis.common.registry import registry
 
-from lavis_cl.datasets.base import FolderBuilder, FolderSettings
-from lavis_cl.datasets.readers import expecting
-from lavis_cl.datasets.readers.vqa import read_karpathy_split, read_vqa
+from lavis_cl.datasets.base import COMPOSITIONAL
+from lavis_cl.datasets.readers import SourceQuestion
+from lavis_cl.datasets.readers.vqa import read_partition
 from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.selection import SPLITS, Selection
+from lavis_cl.datasets.vqa_base import SOURCE_NAMES, VQABuilder, VQASettings
+from lavis_cl.datasets.vqa_types import VQACL_TYPES, vqacl_task
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_json
+from lavis_cl.settings import require, require_one_of
 
-# task -> VQA v2's `question_type` values. Its 65th type, "how", is in no task.
-_QUESTION_TYPES = {
-    "recognition": "what; what are; what are the; what does the; what is; what is in the; what is on the; "
-    "what is the; what is the name; what is this; which; who is",
-    "location": "what room is; where are the; where is the",
-    "judge": "are; are the; are there; are there any; are these; is; is it; is that a; is the; is there; is there a; "
-    "is this; is this a; is this an; was",
-    "commonsense": "can you; could; do; do you; does the; does this; has",
-    "count": "how many; how many people are; how many people are in; what number is",
-    "action": "are they; is he; is the man; is the person; is the woman; is this person; what is the man; "
-    "what is the person; what is the woman",
-    "color": "what color; what color are the; what color is; what color is the; what is the color of the",
-    "type": "what kind of; what type of",
-    "subcategory": "none of the above; what animal is; what brand; what sport is; what time",
-    "causal": "why; why is the",
+# object group -> COCO category ids
+_GROUPS = {
+    1: (1, 2, 6, 15, 18, 31, 36, 42, 48, 49, 55, 58, 59, 64, 70, 73),
+    2: (9, 12, 13, 19, 22, 23, 24, 28, 32, 41, 47, 50, 53, 54, 77, 78),
+    3: (0, 3, 4, 5, 8, 14, 20, 25, 34, 39, 60, 65, 67, 68, 71, 79),
+    4: (10, 16, 26, 29, 35, 38, 40, 43, 44, 57, 61, 66, 69, 72, 75, 76),
+    5: (7, 11, 17, 21, 27, 30, 33, 37, 45, 46, 51, 52, 56, 62, 63, 74),
 }
-_TASK_BY_TYPE = {kind: task for task, kinds in _QUESTION_TYPES.items() for kind in kinds.split("; ")}
-
-
-def task_of(question_type: str, question: str) -> str | None:
-    task = _TASK_BY_TYPE.get(question_type)
-    # The official action test set also holds questions like "Is this woman ...". Their rule is unpublished; this fits.
-    opening = question.lower()[:13]
-    return "action" if task == "judge" and (" men" in opening or " woman" in opening) else task
+_GROUP_OF = {category: group for group, categories in _GROUPS.items() for category in categories}
+_NOVEL_TASKS = ("location", "count", "action", "color", "type", "subcategory")  # those that VQACL's own figure averages
+_TRAIN_COUNTS = (131478, 12580, 160179, 25211, 62156, 33633, 50872, 23932, 31594, 5868)
+_TEST_COUNTS = (5628, 611, 7194, 1100, 2658, 1373, 2192, 1089, 1416, 200)
 
 
 @dataclass
-class VQACLSettings(FolderSettings):
-    karpathy_split: str = "dataset_coco.json"
+class VQACLSettings(VQASettings):
     image_filter: bool = True
-    category_map: str = "ImgId_cate_map.json"
+    partitions: str = "Partition_Q"
+    object_groups: bool = False
+    novel_group: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_one_of(self, source=["auto", "partitions", *SOURCE_NAMES], novel_group=[*_GROUPS, None])
+        uses_groups = self.object_groups or self.novel_group
+        require(self.image_filter or not uses_groups, "image_filter must be true: other images are in no object group")
 
 
 @registry.register_builder("vqacl")
-class VQACLBuilder(FolderBuilder):
+class VQACLBuilder(VQABuilder):
     NAME = "vqacl"
-    TASKS = tuple(_QUESTION_TYPES)
-    SCORER = "vqa"
-    NOTE = "VQACL's tasks, reconstructed from the VQA v2 files."
+    TASKS = tuple(VQACL_TYPES)
     Settings = VQACLSettings
+    PUBLISHED_COUNTS: ClassVar = {
+        "train": dict(zip(TASKS, _TRAIN_COUNTS, strict=True)),
+        "test": dict(zip(TASKS, _TEST_COUNTS, strict=True)),
+        COMPOSITIONAL: {"coco_gqa": 41981},
+    }
+
+    def find_source(self) -> str:
+        return "partitions" if self.find(self.settings.partitions) else super().find_source()
 
     def read_records(self) -> Iterator[tuple[str, Record]]:
-        allowed = self._filtered_images() if self.settings.image_filter else None
-        split_file = self.path(self.settings.karpathy_split)
-        images = read_karpathy_split(split_file)
-        for part in ("train2014", "val2014"):
-            questions = self.path(f"v2_OpenEnded_mscoco_{part}_questions.json")
-            for source in read_vqa(questions, self.path(f"v2_mscoco_{part}_annotations.json")):
-                if source.image_id not in images:
-                    raise UserError(f"image {source.image_id} of question {source.id} is not in {split_file}")
-                split, image = images[source.image_id]
-                task = task_of(source.kind, source.question)
-                if task and (allowed is None or PurePath(image).stem in allowed):
-                    yield split, Record(source.id, image, source.question, source.answers, task)
+        novel = self.settings.novel_group
+        for split, task, source in self._questions():
+            if task and self.passes_filter(source):
+                group = _GROUP_OF[self.categories[source.image_id]] if novel or self.settings.object_groups else None
+                if not (novel and group == novel and split == "train" and task != self.tasks[0]):
+                    yield split, source.as_record(task, group)
 
-    def _filtered_images(self) -> set[str]:
-        """VQACL's loaders keep an image only if its COCO category id is below 80, and the published counts show it."""
-        path = self.path(self.settings.category_map)
-        if not path.is_file():
-            raise UserError(
-                f"{path} is missing; get it from VQACL's repository, or set datasets.vqacl.image_filter=false"
-            )
-        with expecting(path, "VQACL's ImgId_cate_map.json"):
-            return {image for image, category in read_json(path).items() if category < 80}
+    def _questions(self) -> Iterator[tuple[str, str | None, SourceQuestion]]:
+        if self.source != "partitions":
+            for split, source in self.read_karpathy_questions():
+                yield split, vqacl_task(source.kind, source.question), source
+            return
+        folder = self.need(self.settings.partitions)
+        for split, task in ((split, task) for split in SPLITS for task in self.tasks):
+            if (path := folder / f"karpathy_{split}_q_{task}.json").exists():
+                yield from ((split, task, source) for source in read_partition(path))
+
+    def check(self, chosen: Selection, splits: Sequence[str]) -> None:
+        super().check(chosen, splits)
+        for task in self.tasks[1:] if (novel := self.settings.novel_group) else ():
+            if len({record.group == novel for record in chosen.records[chosen.eval_split, task]}) < 2:
+                raise UserError(
+                    f"task '{task}' needs {chosen.eval_split} questions both inside and outside object group {novel}"
+                )
+
+    def conditions(self) -> dict[str, Any]:
+        novel = self.settings.novel_group
+        return super().conditions() | {"novel_group": novel, "task_order[0]": novel and self.tasks[0]}
+
+    def describe(self) -> dict[str, Any]:
+        is_official, novel = self.source == "partitions", self.settings.novel_group
+        notes = [
+            "VQACL's official partitions."
+            if is_official
+            else f"VQACL's tasks, reconstructed from {SOURCE_NAMES[self.source]}.",
+            "" if self.settings.image_filter else "VQACL's image filter is off.",
+            "Each task's object groups are learned one after another." if self.settings.object_groups else "",
+            f"Only the first task trains on object group {novel}." if novel else "",
+            "COCO-GQA is our reconstruction." if self.settings.coco_gqa_files else "",
+        ]
+        return {
+            "note": " ".join(filter(None, notes)),
+            "reconstruction": not is_official,
+            "object_groups": self.settings.object_groups,
+            "novel_composition": novel
+            and {"group": novel, "first_task": self.tasks[0], "reported_tasks": _NOVEL_TASKS},
+        }

@@ -66,6 +66,7 @@ class Method(nn.Module, ABC):
     """Its own parameters and buffers, its adapters and `export_state` together make up a checkpoint."""
 
     Settings: ClassVar[type] = NoSettings
+    has_experts: ClassVar[bool] = False  # one per task, which `answer_as` can ask directly
     backbone: Backbone
 
     def __init__(self, backbone: Backbone, settings: Any) -> None:
@@ -94,12 +95,18 @@ class Method(nn.Module, ABC):
         """Follows each update of the parameters."""
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
-        """Returns what the results should say about this task, as JSON values."""
+        """Returns what the results should say about this task, as JSON values.
+
+        The report shows the entries of a list `examples`, each with `source`, `image`, `question` and `answer`.
+        """
         return {}
 
     @abstractmethod
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
         """Gets no task label. An answer must not depend on the rest of the batch."""
+
+    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+        raise NotImplementedError
 
     def export_state(self) -> dict[str, Any]:
         """The state that is not a tensor, as JSON values."""
@@ -139,8 +146,6 @@ def register_method(name: str) -> Callable[[M], M]:
 def parse_method(section: dict[str, Any]) -> tuple[type[Method], Any]:
     """The class and the checked settings that `model.method` names."""
     settings = dict(section)
-    if "name" not in settings:
-        raise UserError(f"model.method.name is not set; choose from: {', '.join(sorted(_METHODS))}")
     name = settings.pop("name")
     if str(name) not in _METHODS:
         raise unknown("method", name, _METHODS)

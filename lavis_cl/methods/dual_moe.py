@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from lavis_cl.backbones.base import Backbone, Decoding, Fused, Generation, clean_question
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Method, TaskData, register_method
-from lavis_cl.methods.fusion import Candidate, describe, most_confident, well_formed
+from lavis_cl.methods.fusion import Candidate, describe, examples, most_confident, well_formed
 from lavis_cl.methods.router import LstmRouter
 from lavis_cl.settings import require, require_positive
 
@@ -60,6 +60,7 @@ def vqg(expert: int) -> str:
 class DualMoE(Method):
     Settings = DualMoESettings
     settings: DualMoESettings
+    has_experts = True
 
     def __init__(self, backbone: Backbone, settings: DualMoESettings) -> None:
         super().__init__(backbone, settings)
@@ -80,7 +81,7 @@ class DualMoE(Method):
 
     def begin_task(self, task: TaskData) -> Sequence[Record]:
         fused: list[Record] = []
-        router_questions, reports = [], {}
+        router_questions, reports, shown = [], {}, []
         for expert, (candidates, counts) in enumerate(self._write_questions(task)):
             if not candidates:
                 logger.warning(
@@ -90,7 +91,8 @@ class DualMoE(Method):
             fused += kept
             router_questions.append([candidate.question for candidate in candidates])
             reports[self.tasks[expert]] = counts | describe(candidates, kept)
-        self._report = {"generated_questions": reports}
+            shown += examples(self.tasks[expert], candidates, kept)
+        self._report = {"generated_questions": reports, "examples": shown}
         if self.newest:
             router_questions.append([record.question for record in task.records])
             task.fit(
@@ -127,9 +129,12 @@ class DualMoE(Method):
         answers: dict[int, Answer] = {}
         for expert in set(routes):
             rows = [row for row, route in enumerate(routes) if route == expert]
-            texts = self.answer_with(vqa(expert), features[rows], [questions[row] for row in rows])
+            texts = self.answer_as(expert, features[rows], [questions[row] for row in rows])
             answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
         return [answers[row] for row in range(len(questions))]
+
+    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+        return self.answer_with(vqa(expert), features, questions)
 
     def export_state(self) -> dict[str, Any]:
         return {"answer_tables": self.answer_tables}
@@ -167,6 +172,6 @@ class DualMoE(Method):
             Record(f"generated-{expert}-{index}", candidate.image, candidate.question, (), name, generated=True)
             for index, candidate in enumerate(most_confident(candidates, self.settings.fusion_percentile))
         ]
-        answer = partial(self.answer_with, vqa(expert))
+        answer = partial(self.answer_as, expert)
         texts = task.map(lambda batch: answer(batch.features, batch.questions), asked, f"answering {name} questions")
         return [replace(record, answers=(text,)) for record, text in zip(asked, texts, strict=True) if text]

@@ -1,5 +1,6 @@
 """Sifts the questions that an expert generated: first for form, then for confidence."""
 
+import random
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from lavis_cl.backbones.base import Generation
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.router import words
 
-EXAMPLES = 8
+EXAMPLES = 6
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,21 @@ def most_confident(candidates: Sequence[Candidate], percentile: float) -> list[C
     return [candidate for candidate in candidates if candidate.confidence >= threshold]
 
 
-def describe(candidates: Sequence[Candidate], kept: Sequence[Record]) -> dict[str, Any]:
-    """Counts and examples, which show when a generator has collapsed to a few phrasings or writes garbage."""
-    distinct = list(dict.fromkeys(candidate.question for candidate in candidates))
+def describe(candidates: Sequence[Candidate], kept: Sequence[Record]) -> dict[str, int]:
+    """Counts that show when a generator has collapsed to a few phrasings."""
     return {
         "well_formed": len(candidates),
-        "distinct": len(distinct),
+        "distinct": len({candidate.question for candidate in candidates}),
         "kept": len(kept),
         "kept_distinct": len({record.question for record in kept}),
-        "examples": distinct[:EXAMPLES],
-        "kept_examples": [{"image": r.image, "question": r.question, "answer": r.target} for r in kept[:EXAMPLES]],
     }
+
+
+def examples(expert: str, candidates: Sequence[Candidate], kept: Sequence[Record]) -> list[dict[str, Any]]:
+    """A few distinct questions: up to half of them kept ones, with their answers, and then others, without."""
+    chosen: dict[str, tuple[str, str | None]] = {r.question: (r.image, r.target) for r in kept[: EXAMPLES // 2]}
+    was_kept = {(record.image, record.question) for record in kept}
+    for candidate in random.Random(0).sample(candidates, len(candidates)):
+        if len(chosen) < EXAMPLES and (candidate.image, candidate.question) not in was_kept:
+            chosen.setdefault(candidate.question, (candidate.image, None))
+    return [{"source": expert, "image": image, "question": q, "answer": a} for q, (image, a) in chosen.items()]

@@ -14,11 +14,12 @@ BUCKETS = 8192
 BATCH_SIZE = 64
 WORD_DROPOUT = 0.1
 _PADDING, _START = 0, 1
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese and Chinese: each character is a word
 
 
 def words(question: str) -> list[str]:
     """Case, spacing and punctuation are dropped: they would tell generated questions from real ones."""
-    return re.findall(r"\w+", question.casefold())
+    return re.findall(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+", question.casefold())
 
 
 class LstmRouter(nn.Module):

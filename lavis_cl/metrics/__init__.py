@@ -1,1 +1,1 @@
-"""Pure functions: the score of an answer, and the summaries of an accuracy matrix."""
+"""Pure functions: from the score of an answer up to the summaries of a run."""

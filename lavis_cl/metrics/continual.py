@@ -1,26 +1,33 @@
 """Summaries of an accuracy matrix R, where R[i][j] is the accuracy on task j after training task i, for j <= i."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 Matrix = Sequence[Sequence[float]]
-METRICS = ("ap", "af", "faa", "caa", "ffm")
+METRICS = ("ap", "af", "faa", "caa", "ffm", "bwt", "gain")
 
 
-def _forgetting(matrix: Matrix, peak_rows: Matrix) -> float | None:
-    """The mean, over all tasks but the last, of the best accuracy in `peak_rows` minus the final one."""
-    if len(matrix) < 2:
-        return None
-    return fmean(max(row[task] for row in peak_rows[task:]) - matrix[-1][task] for task in range(len(matrix) - 1))
+def mean_or_none(values: Iterable[float]) -> float | None:
+    values = list(values)
+    return fmean(values) if values else None
 
 
-def summarize(matrix: Matrix) -> dict[str, float | None]:
-    """AP and AF as in VQACL; FAA, CAA and FFM as in ZAF. AF's peak leaves out the last row, so AF can be negative."""
-    final = fmean(matrix[-1])
-    return {
-        "ap": final,
-        "af": _forgetting(matrix, peak_rows=matrix[:-1]),
-        "faa": final,
+def forgetting(matrix: Matrix, count_last_row: bool = False) -> list[float]:
+    """For each task but the last, its best accuracy minus its final one."""
+    peak_rows = matrix if count_last_row else matrix[:-1]
+    return [max(row[task] for row in peak_rows[task:]) - matrix[-1][task] for task in range(len(matrix) - 1)]
+
+
+def summarize_row(row: Sequence[float], zero_shot: Sequence[float]) -> dict[str, float | None]:
+    """The metrics that need only the final accuracies. The others are `None`."""
+    return dict.fromkeys(METRICS) | {"ap": fmean(row), "faa": fmean(row), "gain": fmean(row) - fmean(zero_shot)}
+
+
+def summarize(matrix: Matrix, zero_shot: Sequence[float]) -> dict[str, float | None]:
+    """AP and AF as in VQACL; FAA, CAA and FFM as in ZAF; BWT as in GEM."""
+    return summarize_row(matrix[-1], zero_shot) | {
+        "af": mean_or_none(forgetting(matrix)),
         "caa": fmean(map(fmean, matrix)),
-        "ffm": _forgetting(matrix, peak_rows=matrix),
+        "ffm": mean_or_none(forgetting(matrix, count_last_row=True)),
+        "bwt": mean_or_none(matrix[-1][task] - matrix[task][task] for task in range(len(matrix) - 1)),
     }

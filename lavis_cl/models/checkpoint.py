@@ -1,5 +1,6 @@
 """A checkpoint's folder: what was learned, in safetensors and JSON, and never the frozen backbone."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ FORMAT_VERSION = 1
 ABOUT = "checkpoint.json"
 TENSORS = "tensors.safetensors"
 # With another value in one of these, the stored tensors would load and then mean something else.
-_BINDING_KEYS = ("arch", "image_size", "prompt", "lora.rank", "lora.scale", "method.name")
+_BINDING_KEYS = re.compile(r"arch|image_size|prompt|lora\.(rank|scale)|method\.name|\w+_config\..*")
 
 
 class Checkpoint:
@@ -56,9 +57,8 @@ class Checkpoint:
             save_file({key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, temporary / TENSORS)
 
     def check_settings(self, section: dict[str, Any]) -> None:
-        changed = [
-            f"model.{k} {text}" for k, text in differences(self.about["model"], section).items() if k in _BINDING_KEYS
-        ]
+        found = differences(self.about["model"], section)
+        changed = [f"model.{key} {text}" for key, text in found.items() if _BINDING_KEYS.fullmatch(key)]
         if changed:
             raise UserError(f"{self.folder} was trained with other settings: {'; '.join(changed)}")
 

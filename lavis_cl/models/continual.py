@@ -17,6 +17,7 @@ from lavis_cl.methods.base import Answer, Batch, Method, parse_method
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.settings import parse_settings
 
+DEFAULT_METHOD = "dual_moe"
 _CPU = torch.device("cpu")
 _OWN_KEYS = ("arch", "model_type", "method", "checkpoint")  # the rest of the `model` section is the backbone's
 
@@ -70,9 +71,10 @@ class ContinualModel(BaseModel):
     def parse_config(cls, cfg: DictConfig) -> ModelSettings:
         """Checks the `model` section and its local files, and loads nothing."""
         section: Any = OmegaConf.to_container(cfg, resolve=True)
-        method = section.get("method", {"name": "dual_moe"})
+        method = section.get("method", {})
         if not isinstance(method, dict):
             raise UserError(f"model.method is a section; write model.method.name={method}")
+        method = {"name": DEFAULT_METHOD} | method
         backbone = parse_settings(cls.BACKBONE.Settings, section, "model", other_keys=_OWN_KEYS)
         for key, source in cls.BACKBONE.weight_sources(backbone).items():
             check_exists(key, source)
@@ -107,9 +109,11 @@ class ContinualModel(BaseModel):
             return self.backbone.encode_images(pixels.to(self.device)).to(self.dtype)
 
     @torch.no_grad()
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
-        """Before the first task, these are the bare backbone's answers."""
+    def answer(self, features: Tensor, questions: Sequence[str], expert: int | None = None) -> list[Answer]:
+        """The method's answers, or one expert's. Before the first task, they are the bare backbone's."""
         with self.autocast():
+            if expert is not None:
+                return [Answer(text, expert) for text in self.method.answer_as(expert, features, questions)]
             if self.method.tasks:
                 return self.method.answer(features, questions)
             return [Answer(text) for text in self.method.answer_with(None, features, questions)]
@@ -122,13 +126,14 @@ class ContinualModel(BaseModel):
         }
         return tensors | {f"method/{key}": tensor for key, tensor in self.method.state_dict().items()}
 
-    def save_checkpoint(self, folder: Path, training: list[dict[str, Any]]) -> None:
+    def save_checkpoint(self, folder: Path, run: dict[str, Any]) -> None:
+        """`run` says how and on what the model was trained."""
         about = {
             "tasks": self.method.tasks,
             "model": self.settings.as_section(),
             "backbone_fingerprint": self.backbone.fingerprint,
             "method_state": self.method.export_state(),
-            "training": training,
+            "run": run,
         }
         Checkpoint.write(folder, about, self.learned_tensors())
 

@@ -1,51 +1,69 @@
-"""Results as plain-text tables."""
+"""Results and counts as plain-text tables, for the terminal."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
+from lavis_cl.datasets.base import COMPOSITIONAL
+from lavis_cl.datasets.selection import SPLITS, Selection
+from lavis_cl.metrics.tally import CHECKPOINT
+from lavis_cl.reports.markup import Cell, cell_text
 
-def table(rows: Sequence[Sequence[object]]) -> str:
-    """Aligns the first column to the left and the others to the right. Rows may be short."""
-    cells = [[_cell(value) for value in row] for row in rows]
-    widths = [max(len(row[i]) for row in cells if i < len(row)) for i in range(max(map(len, cells)))]
+
+def _aligned(rows: Sequence[Sequence[Cell]]) -> str:
+    """The first column to the left and the others to the right."""
+    cells = [[cell_text(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ("  ".join(c.rjust(widths[i]) if i else c.ljust(widths[i]) for i, c in enumerate(row)) for row in cells)
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _cell(value: object) -> str:
-    return "-" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+def format_counts(chosen: Selection, tasks: Sequence[str], published: Mapping[str, Mapping[str, int]]) -> str:
+    """Questions per task and split, with the published counts where there are any."""
 
+    def count(split: str, task: str, used: int) -> str:
+        available = chosen.available.get((split, task), 0)
+        return str(used) if used == available else f"{used} of {available}"
 
-def _with_mean(label: str, values: Sequence[float], columns: int) -> list[object]:
-    return [label, *values, *[""] * (columns - len(values)), sum(values) / len(values)]
-
-
-def format_counts(counts: dict[str, dict[str, int]]) -> str:
-    """Questions per task (rows) and split (columns)."""
-    tasks = dict.fromkeys(task for by_task in counts.values() for task in by_task)
-    return table([["task", *counts], *([task, *(by_task.get(task) for by_task in counts.values())] for task in tasks)])
+    columns: list[list[Cell]] = [["task", *tasks]]
+    for split in SPLITS:
+        columns.append([split, *(count(split, task, len(chosen.records.get((split, task), ()))) for task in tasks)])
+        if split in published:
+            columns.append(["published", *(published[split][task] for task in tasks)])
+    lines = [_aligned(list(zip(*columns, strict=True)))]
+    for name, test in chosen.compositional.items():
+        known = published.get(COMPOSITIONAL, {}).get(name) if chosen.eval_split == "test" else None
+        used = count(COMPOSITIONAL, name, len(test.records))
+        lines.append(f"Compositional test {name}: {used} questions" + (f", published {known}" if known else ""))
+    return "\n".join(lines)
 
 
 def format_results(results: dict[str, Any]) -> str:
-    """The accuracy matrix of a run, or the single row of an evaluation, with its metrics."""
-    tasks = results["tasks"]
-    rows = [("zero-shot", results["zero_shot"])]
-    if "matrix" in results:
-        rows += [(f"after {task}", row) for task, row in zip(tasks, results["matrix"], strict=False)]
-        routing = results["routing"][-1] if results["routing"] else None
-    else:
-        rows.append(("checkpoint", results["accuracy"]))
-        routing = results["routing"]
-    rows += [("shuffled images", results["shuffled_images"]), ("routed right", routing)]
+    """The accuracy matrix of a finished run, or the single row of an evaluation, with its metrics."""
+    tasks, backbone, benchmark = results["tasks"], results["backbone"], results["benchmark"]
+    labels = [CHECKPOINT] if CHECKPOINT in results["stages"] else [f"after {task}" for task in tasks]
+    rows = [("zero-shot", results["zero_shot"]), *zip(labels, results["matrix"], strict=True)]
+    rows += [("shuffled images", results["shuffled_images"]), ("routed right", results["routing"][-1])]
+    if experts := results["experts"]:
+        rows += [("last expert alone", experts["matrix"][-1]), ("any expert right", experts["oracle"])]
+    cells = [[label, *row, *[""] * (len(tasks) - len(row)), fmean(row)] for label, row in rows if row]
 
-    backbone, benchmark = results["backbone"], results["benchmark"]
     lines = [
         f"{results['method']['name']} on {backbone['arch']} ({backbone['model_type']}), "
-        f"{benchmark['name']} {results['split']} split, accuracy in percent",
-        benchmark["note"],
-        table([["", *tasks, "mean"], *(_with_mean(label, row, len(tasks)) for label, row in rows if row)]),
-        "  ".join(f"{name.upper()} {_cell(value)}" for name, value in results["metrics"].items()),
+        f"{benchmark['name']} {results['split']} split, accuracy in percent (scorer {results['scorer']})",
+        *filter(None, (benchmark["note"], backbone["note"])),
+        _aligned([["", *tasks, "mean"], *cells]),
+        "  ".join(f"{name.upper()} {cell_text(value)}" for name, value in results["metrics"].items()),
     ]
-    if composed := results["compositional"]:
-        lines.append(f"Compositional: {_cell(composed['accuracy'])}, zero-shot {_cell(composed['zero_shot'])}")
+    for name, test in results["compositional"].items():
+        parts = [
+            (f"Compositional test {name}", test),
+            *((f"  {' + '.join(c['tasks'])}", c) for c in test["combinations"]),
+        ]
+        figures = [[label, part["questions"], part["zero_shot"], part["accuracy"]] for label, part in parts]
+        lines += ["", _aligned([["", "questions", "zero-shot", "final"], *figures])]
+    if novel := results["novel_composition"]:
+        keys = ("ap_reported", "af_reported", "ap", "af")
+        header = [f"Object group {novel['group']} held out", "AP", "AF", "AP, all", "AF, all"]
+        lines += ["", _aligned([header, *([kind, *(novel[kind][key] for key in keys)] for kind in ("novel", "seen"))])]
     return "\n".join(lines)

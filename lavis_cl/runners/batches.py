@@ -22,7 +22,7 @@ from lavis_cl.progress import progress
 from lavis_cl.runners.devices import gather
 from lavis_cl.runners.feature_cache import FeatureCache
 from lavis_cl.runners.settings import RunSettings
-from lavis_cl.seeds import seed_everything
+from lavis_cl.seeds import seed_everything, seeded
 
 T = TypeVar("T")
 Images = Mapping[str, StoredImage]
@@ -40,6 +40,7 @@ class _Reading(Dataset[Any]):
         self, images: Images, batches: Sequence[Sequence[Record]], transform: Any, cache: FeatureCache | None
     ) -> None:
         self.images, self.batches, self.transform, self.cache = images, batches, transform, cache
+        self.seed = torch.initial_seed()
 
     def __len__(self) -> int:
         return len(self.batches)
@@ -51,7 +52,8 @@ class _Reading(Dataset[Any]):
                 features[name] = cached
                 continue
             try:
-                pixels[name] = self.transform(decode_image(self.images[name].read(), name))
+                with seeded(self.seed, index, name):  # so that augmentation does not depend on the workers
+                    pixels[name] = self.transform(decode_image(self.images[name].read(), name))
             except UserError as error:
                 return error  # raised in a worker, it would arrive wrapped in a traceback
         return features, pixels
@@ -78,7 +80,7 @@ class BatchSource:
             _Reading(images, batches, self._transform, self._cache),
             batch_size=None,
             num_workers=self._run.num_workers,
-            generator=torch.Generator().manual_seed(torch.initial_seed()),
+            generator=torch.Generator(),  # or starting the loader would draw from the global one
         )
         for records, item in zip(batches, loader, strict=True):
             if isinstance(item, UserError):

@@ -1,5 +1,6 @@
-"""What `train`, `evaluate` and `prepare` do, in an order that finds a user's mistakes before any model is loaded."""
+"""What `train` and `evaluate` do, in an order that finds a user's mistakes before any model is loaded."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from lavis.tasks import setup_task
 
-from lavis_cl.datasets.base import SPLITS, Benchmark
+from lavis_cl.datasets.base import Benchmark
 from lavis_cl.errors import UserError
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.runners.config import ContinualConfig
@@ -17,40 +18,53 @@ from lavis_cl.runners.provenance import data_checksums
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.seeds import seed_everything
 
+logger = logging.getLogger(__name__)
+
 
 def train(config: ContinualConfig) -> dict[str, Any]:
     """Runs or resumes the task sequence. Returns what `results.json` holds."""
     if config.model_cfg.get("checkpoint"):
         raise UserError("model.checkpoint is for evaluation; to resume, run again with the same run.output_dir")
-    folder = RunFolder(Path(config.run.output_dir).expanduser())
+    folder = RunFolder(config.output_dir)
     folder.check_settings(config.sections())
-    benchmark = config.builder.build_datasets(["train", config.run.eval_split])
+    benchmark = config.builder.build_datasets(config.builder.select(config.run.eval_split))
     folder.check_data(data_checksums(benchmark))
     with folder.in_use(), _runner(config, benchmark) as runner:
         return runner.train()
 
 
 def evaluate(config: ContinualConfig) -> dict[str, Any]:
-    """Scores `model.checkpoint`."""
+    """Scores `model.checkpoint`, on the configured tasks that it has learned."""
     if not config.model_cfg.get("checkpoint"):
         raise UserError("model.checkpoint is not set; add --options model.checkpoint=RUN_FOLDER")
-    checkpoint = Checkpoint.find(Path(config.model_cfg.checkpoint).expanduser())
+    checkpoint, builder = Checkpoint.find(Path(config.model_cfg.checkpoint).expanduser()), config.builder
     checkpoint.check_settings(config.model.as_section())
-    if not set(checkpoint.tasks) & set(config.builder.tasks):
-        raise UserError(
-            f"{checkpoint.folder} learned {', '.join(checkpoint.tasks)}: none is among the configured tasks"
-        )
-    with _runner(config, config.builder.build_datasets([config.run.eval_split])) as runner:
+    _check_fair(checkpoint, builder.about(config.run.eval_split), builder.key)
+    if unlearned := [task for task in builder.tasks if task not in checkpoint.tasks]:
+        if unlearned == builder.tasks:
+            raise UserError(f"{checkpoint.folder} learned {', '.join(checkpoint.tasks)}: none is a configured task")
+        logger.warning("Not scored, as the checkpoint has not learned them: %s", ", ".join(unlearned))
+        builder.tasks = [task for task in builder.tasks if task not in unlearned]
+    with _runner(config, builder.build_datasets(builder.select(config.run.eval_split), with_train=False)) as runner:
         return runner.evaluate(checkpoint)
 
 
-def prepare(config: ContinualConfig) -> dict[str, dict[str, int]]:
-    """Builds the shards of every split. Returns split -> task -> number of questions."""
-    benchmark = config.builder.build_datasets(SPLITS, allow_empty=True)
-    return {
-        split: dict.fromkeys(benchmark.tasks, 0) | {task: len(shards) for task, shards in by_task.items()}
-        for split, by_task in benchmark.splits.items()
-    }
+def _check_fair(checkpoint: Checkpoint, scored: dict[str, Any], key: str) -> None:
+    """Refuses to score a model on its own training questions, or under another protocol than it was trained for."""
+    trained = checkpoint.about["run"]["benchmark"]
+    for name, value in scored["conditions"].items():
+        if trained["conditions"].get(name, value) != value:
+            raise UserError(
+                f"{checkpoint.folder} was trained with {key}.{name}={trained['conditions'][name]}, and cannot be "
+                f"scored fairly with {value}"
+            )
+    if trained["name"] != scored["name"]:
+        logger.warning("The checkpoint was trained on %s, and is scored on %s.", trained["name"], scored["name"])
+    elif scored["held_out"] > trained["held_out"]:
+        raise UserError(
+            f"{checkpoint.folder} was trained on these validation images; they are held out only in runs with "
+            f"run.eval_split=val and {key}.val_fraction at {scored['held_out']} or more"
+        )
 
 
 @contextmanager

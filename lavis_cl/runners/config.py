@@ -48,6 +48,7 @@ class ContinualConfig(Config):
         )
         self.run = parse_settings(RunSettings, self.run_cfg, "run")
         self.config.run = asdict(self.run)
+        self.output_dir = Path(self.run.output_dir).expanduser()
         self.model = self.model_class.parse_config(self.model_cfg)
         self.builder: ContinualBuilder = builders[name](self.datasets_cfg[name])
         self.image_processors = self._image_processors(f"datasets.{name}.vis_processor")
@@ -64,6 +65,8 @@ class ContinualConfig(Config):
             if (processor := registry.get_processor_class(processors[mode]["name"])) is None:
                 raise unknown("processor", chosen["name"], registry.list_processors())
             known = ["name", *inspect.signature(processor).parameters]
+            if "image_size" not in known:
+                raise UserError(f"{key}.{mode}.name: '{processors[mode]['name']}' is not an image processor")
             if stray := chosen.keys() - known:
                 raise unknown("key", min(stray), known, prefix=f"{key}.{mode}.")
             if processors[mode]["image_size"] != self.model.backbone.image_size:

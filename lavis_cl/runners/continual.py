@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import time
-from pathlib import Path
+from contextlib import closing
 from statistics import fmean
 from typing import Any
 
@@ -15,20 +15,23 @@ from safetensors.torch import save
 
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.errors import UserError
-from lavis_cl.metrics.continual import METRICS, summarize
+from lavis_cl.metrics.tally import CHECKPOINT, after_task
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners.curves import Curves
 from lavis_cl.runners.devices import barrier, gather
 from lavis_cl.runners.optimization import optimize
 from lavis_cl.runners.provenance import provenance
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.scoring import Scoring
+from lavis_cl.runners.steps import Stages, by_object_group
 from lavis_cl.runners.task_data import CurrentTask
-from lavis_cl.seeds import seed_everything
+from lavis_cl.seeds import seed_everything, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
+_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "training")
 logger = logging.getLogger(__name__)
 
 
@@ -43,6 +46,8 @@ class RunnerContinual(RunnerBase):
         super().__init__(cfg, task, model, datasets, job_id)
         self.run = cfg.run
         self.tasks = datasets.tasks
+        self.folder = RunFolder(self.output_dir)
+        self.about = provenance(cfg, datasets, model)
         self.sources = {
             mode: BatchSource(model, processor, datasets.cache_dir, cfg.run)
             for mode, processor in cfg.image_processors.items()
@@ -61,79 +66,61 @@ class RunnerContinual(RunnerBase):
         return get_world_size() > 1
 
     def setup_output_dir(self) -> None:
-        self.output_dir = Path(self.config.run.output_dir).expanduser()
+        self.output_dir = self.config.output_dir
 
     def train(self) -> dict[str, Any]:
         """Runs whatever the output folder does not hold yet, and returns the results."""
-        folder = RunFolder(self.output_dir)
-        scoring = self._scoring(folder)
-        results, checkpoint = folder.read_results(), Checkpoint.latest(self.output_dir)
+        stored, checkpoint = self.folder.read_results(), Checkpoint.latest(self.output_dir)
         barrier()  # all ranks have seen the same folder before one writes to it
-        if results is None:
-            results = self._begin(scoring, self.tasks)
-            results |= {"complete": False, "matrix": [], "routing": [], "training": []}
-            folder.write_results(results)
-        else:
+        scoring = self._scoring(self.folder, stored or self.about | {"training": []})
+        results = scoring.results
+        if stored:
             self._resume(results, checkpoint)
+        else:
+            self._score_zero_shot(scoring)
 
-        for index in range(len(results["matrix"]), len(self.tasks)):
-            if index == len(self.model.method.tasks):
-                results["training"].append(self._learn(index))
-                if is_main_process():
-                    self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, index + 1), results["training"])
-            is_last = index == len(self.tasks) - 1
-            row, routing = scoring.row(f"task_{index + 1:02d}", self.tasks[: index + 1], results if is_last else None)
-            results["matrix"].append(row)
-            results["routing"].append(routing)
-            routed = f", routed right {fmean(routing):.2f}" if routing else ""
-            logger.info("After %s: mean accuracy %.2f%s, per task %s", self.tasks[index], fmean(row), routed, row)
-            if is_last:
-                self._finish(results, scoring, routing)
-                results |= {"complete": True, "metrics": summarize(results["matrix"])}
-            folder.write_results(results)
+        board = self.output_dir / "tensorboard" if self.run.tensorboard else None
+        with closing(Curves(board, sum(task["steps"] for task in results["training"]))) as curves:
+            for index in range(len(results["matrix"]), len(self.tasks)):
+                if index == len(self.model.method.tasks):
+                    results["training"].append(self._learn(index, curves))
+                    if is_main_process():
+                        run = {key: results[key] for key in _KEPT_WITH_CHECKPOINT}
+                        self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, index + 1), run)
+                scoring.row(after_task(index + 1), self.tasks[: index + 1])
+                row, routing = results["matrix"][-1], results["routing"][-1]
+                routed = f", routed right {fmean(routing):.2f}" if routing else ""
+                logger.info("After %s: mean accuracy %.2f%s, per task %s", self.tasks[index], fmean(row), routed, row)
+                curves.record({f"accuracy/{task}": value for task, value in zip(self.tasks, row, strict=False)})
+                curves.record({"tasks_so_far/accuracy": fmean(row)})
         return results
 
     def evaluate(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Scores the bare backbone and then the checkpoint, on the configured tasks that it has learned."""
-        tasks = [task for task in self.tasks if task in checkpoint.tasks]
-        about = provenance(self.config, self.datasets, self.model)
+        """Scores the bare backbone and then the checkpoint."""
         # Named by what was scored and how, so that one evaluation never replaces a different one.
-        variant = hashlib.sha256(repr((about, checkpoint.about)).encode()).hexdigest()[:8]
+        variant = hashlib.sha256(repr((self.about, checkpoint.about)).encode()).hexdigest()[:8]
         name = f"task_{len(checkpoint.tasks):02d}_{self.run.eval_split}_{variant}"
         folder = RunFolder(self.output_dir / "evaluations" / name)
-        scoring = self._scoring(folder)
+        trained = checkpoint.about["run"]
+        origin = {"checkpoint": str(checkpoint.folder), "trained": trained, "seed": trained["seed"]}
+        scoring = self._scoring(folder, self.about | origin)
         self.model.check_checkpoint(checkpoint)
-        results = self._begin(scoring, tasks)
+        self._score_zero_shot(scoring)
         self.model.load_checkpoint(checkpoint.folder)
-        row, routing = scoring.row("checkpoint", tasks, results)
-        self._finish(results, scoring, routing)
-        results |= {"checkpoint": str(checkpoint.folder), "accuracy": row, "routing": routing}
-        results["metrics"] |= {"ap": fmean(row), "faa": fmean(row)}
-        folder.write_results(results)
+        scoring.row(CHECKPOINT, self.tasks)
         logger.info("Wrote %s", folder.results_file)
-        return results
+        return scoring.results
 
-    def _scoring(self, folder: RunFolder) -> Scoring:
-        return Scoring(self.model, self.task, self.datasets.splits[self.run.eval_split], self.sources["eval"], folder)
+    def _scoring(self, folder: RunFolder, results: dict[str, Any]) -> Scoring:
+        return Scoring(self.model, self.task, self.datasets, self.sources["eval"], self.run, folder, results)
 
-    def _begin(self, scoring: Scoring, tasks: list[str]) -> dict[str, Any]:
-        zero_shot = scoring.zero_shot(tasks)
-        logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(zero_shot["zero_shot"]), zero_shot["zero_shot"])
-        pending = {
-            "metrics": dict.fromkeys(METRICS),
-            "router_accuracy": None,
-            "shuffled_images": None,
-            "thumbnails": {},
-        }
-        return {"tasks": tasks} | zero_shot | pending | provenance(self.config, self.datasets, self.model)
-
-    def _finish(self, results: dict[str, Any], scoring: Scoring, routing: list[float] | None) -> None:
-        results["router_accuracy"] = fmean(routing) if routing else None
-        if self.run.shuffled_control:
-            results["shuffled_images"] = scoring.with_shuffled_images(results["tasks"])
+    def _score_zero_shot(self, scoring: Scoring) -> None:
+        scoring.zero_shot()
+        row = scoring.results["zero_shot"]
+        logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(row), row)
 
     def _resume(self, results: dict[str, Any], checkpoint: Checkpoint | None) -> None:
-        if results["backbone"] != provenance(self.config, self.datasets, self.model)["backbone"]:
+        if results["backbone"] != self.about["backbone"]:
             raise UserError(f"{self.output_dir} holds a run with other backbone weights or another precision")
         learned, scored = len(checkpoint.tasks) if checkpoint else 0, len(results["matrix"])
         if results["complete"]:
@@ -142,8 +129,8 @@ class RunnerContinual(RunnerBase):
             raise UserError(f"cannot resume {self.output_dir}: {scored} tasks are scored, but {learned} are saved")
         elif checkpoint:
             self.model.load_checkpoint(checkpoint.folder)
-            last = checkpoint.about["training"][-1]
-            results["training"] = checkpoint.about["training"]
+            results["training"] = checkpoint.about["run"]["training"]
+            last = results["training"][-1]
             logger.info("Resuming after task %d of %d.", learned, len(self.tasks))
             if last["world_size"] != get_world_size():
                 logger.warning(
@@ -153,17 +140,28 @@ class RunnerContinual(RunnerBase):
                     *(get_world_size(), self.run.step_size(get_world_size())),
                 )
 
-    def _learn(self, index: int) -> dict[str, Any]:
+    def _learn(self, index: int, curves: Curves) -> dict[str, Any]:
         name, started = self.tasks[index], time.monotonic()
         shards = self.datasets.splits["train"][name]
         logger.info("Task %d of %d: %s, %d questions", index + 1, len(self.tasks), name, len(shards))
+        if unwritable := self.model.backbone.unwritable({record.target for record in shards.records}):
+            logger.warning(
+                "This backbone cannot write %d of the task's answers, such as %r: they are outside its vocabulary or "
+                "longer than model.decoding.max_new_tokens.",
+                *(len(unwritable), unwritable[0]),
+            )
         seed_everything(self.run.seed, "begin", index)
         self.model.add_task(name)
         current = CurrentTask(name, shards, self.model, self.sources["eval"])
         records = self.model.method.begin_task(current)
-        figures = optimize(self.model, records, shards.images, self.sources["train"], self.run)
+        stages: Stages = {None: records}
+        if self.datasets.about["object_groups"]:
+            stages = by_object_group(records, shards.records, stable_hash(self.run.seed, "groups", index))
+        figures = optimize(self.model, stages, shards.images, self.sources["train"], self.run, curves)
         seed_everything(self.run.seed, "end", index)
         report = self.model.method.end_task(current)
+        for example in report.get("examples", ()):
+            example["thumbnail"] = self.folder.write_thumbnail(shards.images[example["image"]])
         shards.release()
 
         if len(set(gather(self._hash_learned()))) > 1:
@@ -175,7 +173,7 @@ class RunnerContinual(RunnerBase):
             *(name, len(records), figures["seconds"], f"{figures['trainable_parameters']:,}"),
             " ".join(f"{loss:.3f}" for loss in figures["epoch_losses"]),
         )
-        return {"task": name, "samples": len(records), **figures, **report}
+        return {"task": name, "samples": len(records), "unwritable_answers": len(unwritable), **figures, **report}
 
     def _hash_learned(self) -> str:
         digest = hashlib.sha256()

@@ -17,9 +17,10 @@ from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
 from lavis_cl.runners.batches import BatchSource, Images
+from lavis_cl.runners.curves import Curves
 from lavis_cl.runners.devices import gather
 from lavis_cl.runners.settings import RunSettings
-from lavis_cl.runners.steps import plan_epoch
+from lavis_cl.runners.steps import Stages, plan_epoch
 from lavis_cl.seeds import seed_everything, stable_hash
 
 
@@ -72,10 +73,30 @@ def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.Adam
 
 
 def optimize(
-    model: ContinualModel, records: Sequence[Record], images: Images, source: BatchSource, run: RunSettings
+    model: ContinualModel, stages: Stages, images: Images, source: BatchSource, run: RunSettings, curves: Curves
 ) -> dict[str, Any]:
-    """Trains on the newest task with a new optimiser, schedule and DDP wrapper. Returns figures for the results."""
-    task, index = model.method.tasks[-1], len(model.method.tasks)
+    """Trains on the newest task. Returns figures for the results."""
+    done = [_optimize_stage(model, records, images, source, run, curves, group) for group, records in stages.items()]
+    return done[0] | {
+        "steps": sum(stage["steps"] for stage in done),
+        "warmup_steps": sum(stage["warmup_steps"] for stage in done),
+        "epoch_losses": [loss for stage in done for loss in stage["epoch_losses"]],
+        "object_groups": [group for group in stages if group is not None],
+    }
+
+
+def _optimize_stage(
+    model: ContinualModel,
+    records: Sequence[Record],
+    images: Images,
+    source: BatchSource,
+    run: RunSettings,
+    curves: Curves,
+    group: int | None,
+) -> dict[str, Any]:
+    """All epochs, with a new optimiser, schedule and DDP wrapper."""
+    task = model.method.tasks[-1]
+    stage = [len(model.method.tasks)] if group is None else [len(model.method.tasks), group]
     rank, world_size = get_rank(), get_world_size()
     step_size = run.step_size(world_size)
     steps_per_epoch = math.ceil(len(records) / step_size)
@@ -91,8 +112,8 @@ def optimize(
     losses = []
     with progress(total=run.max_epoch * steps_per_epoch, desc=f"{task}: training") as bar:
         for epoch in range(run.max_epoch):
-            seed_everything(run.seed, "dropout", index, epoch, rank)
-            order = stable_hash(run.seed, "order", index, epoch)
+            seed_everything(run.seed, "dropout", *stage, epoch, rank)
+            order = stable_hash(run.seed, "order", *stage, epoch)
             steps = plan_epoch(records, order, step_size, run.batch_size_train, rank, world_size)
             batches = source.load(images, [micro.records for step in steps for micro in step])
             total = 0.0
@@ -113,8 +134,10 @@ def optimize(
                 optimizer.step()
                 optimizer.zero_grad()
                 model.method.after_step()
-                total += step_loss.item()
-                bar.set_postfix(loss=f"{step_loss.item():.3f}", refresh=False)
+                value = step_loss.item()
+                total += value
+                curves.after_step(value, optimizer.param_groups[0]["lr"])
+                bar.set_postfix(loss=f"{value:.3f}", refresh=False)
                 bar.update()
             losses.append(sum(gather(total)) / world_size / steps_per_epoch)
     model.eval()

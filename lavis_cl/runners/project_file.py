@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from lavis_cl.datasets.base import ContinualBuilder
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.models.checkpoint import Checkpoint
-from lavis_cl.models.continual import ContinualModel
+from lavis_cl.models.continual import DEFAULT_METHOD, ContinualModel
 from lavis_cl.runners.settings import RunSettings
 
 _SECTIONS = ("model", "datasets", "run")
@@ -47,8 +47,9 @@ def read_project(path: Path, options: Sequence[str]) -> DictConfig:
         checkpoint = Checkpoint.find(Path(location).expanduser())
         project.model.method = checkpoint.about["model"]["method"]
         project.run.output_dir = str(checkpoint.run_folder)
+    in_file = OmegaConf.select(project, "model.method.name", default=DEFAULT_METHOD)
     # The settings beside a method's name are that method's own, so choosing another method drops them.
-    if OmegaConf.select(chosen, "model.method.name") not in (None, OmegaConf.select(project, "model.method.name")):
+    if OmegaConf.select(chosen, "model.method.name") not in (None, in_file):
         project.model.method = {}
     return DictConfig(OmegaConf.merge(project, chosen))
 

@@ -27,14 +27,17 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
     sections = config.sections()
     packages = ("salesforce-lavis", "torch", "transformers", "peft")
     return {
-        "benchmark": {"name": benchmark.name, "note": benchmark.note},
+        "tasks": benchmark.tasks,
+        "benchmark": benchmark.about,
         "split": config.run.eval_split,
         "scorer": benchmark.scorer,
+        "compositional_scorers": benchmark.compositional_scorers,
         "seed": config.run.seed,
         "method": sections["model"]["method"],
         "backbone": {
             "arch": config.model.arch,
             "model_type": config.model.model_type,
+            "note": config.model.backbone.note,
             "weights": model.BACKBONE.weight_sources(config.model.backbone),
             "fingerprint": model.backbone.fingerprint,
             "precision": str(model.dtype).removeprefix("torch."),

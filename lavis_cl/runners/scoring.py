@@ -1,16 +1,21 @@
-"""Scores the model as it stands on the held-out split, and stores the predictions."""
+"""Has the model answer the held-out questions, one stage at a time, and keeps the run's results up to date."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from lavis_cl.datasets.base import COMPOSITIONAL
+from lavis_cl.datasets.base import COMPOSITIONAL, Benchmark
 from lavis_cl.datasets.shards import ShardSet, StoredImage
+from lavis_cl.metrics import tally
+from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.run_folder import RunFolder
+from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import stable_hash
-from lavis_cl.tasks.continual_vqa import ContinualVQATask, Prediction, accuracy, routing_accuracy
+from lavis_cl.tasks.continual_vqa import ContinualVQATask
+
+WRONG_ANSWERS_PER_TASK = 4
 
 
 def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
@@ -20,50 +25,62 @@ def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
 
 
 class Scoring:
+    """`results` starts as the description of a run, or as what an interrupted one had stored."""
+
     def __init__(
         self,
         model: ContinualModel,
         task: ContinualVQATask,
-        shards: Mapping[str, ShardSet],
+        benchmark: Benchmark,
         source: BatchSource,
+        run: RunSettings,
         folder: RunFolder,
+        results: dict[str, Any],
     ) -> None:
-        self._step = partial(task.valid_step, model)
-        self._shards, self._source, self._folder = shards, source, folder
+        self.results = results
+        self._model, self._task, self._source, self._run, self._folder = model, task, source, run, folder
+        self._shards = {name: benchmark.splits[run.eval_split][name] for name in results["tasks"]}
+        self._compositional = benchmark.splits.get(COMPOSITIONAL, {})
+        self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
 
-    def zero_shot(self, tasks: Sequence[str]) -> dict[str, Any]:
-        predictions = self._predict("zero_shot", tasks, compositional=True)
-        composed = None
-        if group := predictions.get(COMPOSITIONAL):
-            composed = {"questions": len(group), "zero_shot": accuracy(group), "accuracy": None}
-        return {"zero_shot": [accuracy(predictions[task]) for task in tasks], "compositional": composed}
+    def zero_shot(self) -> None:
+        self._predict(tally.ZERO_SHOT, self._shards)
+        self._predict(tally.COMPOSITIONAL_ZERO_SHOT, self._compositional)
+        self._publish()
 
-    def row(self, stage: str, tasks: Sequence[str], closing: dict[str, Any] | None = None) -> tuple[list[float], Any]:
-        """Accuracy and routing accuracy per task. The results in `closing` also get the final measurements."""
-        predictions = self._predict(stage, tasks, compositional=closing is not None)
-        if closing is not None:
-            if COMPOSITIONAL in predictions:
-                closing["compositional"]["accuracy"] = accuracy(predictions[COMPOSITIONAL])
-            for task in tasks:
-                closing["thumbnails"] |= (
-                    self._folder.write_thumbnails(predictions[task], self._shards[task].images) or {}
-                )
-        routing = [routing_accuracy(predictions[task]) for task in tasks]
-        return [accuracy(predictions[task]) for task in tasks], None if None in routing else routing
-
-    def with_shuffled_images(self, tasks: Sequence[str]) -> list[float]:
-        """The control for answers that come from the question alone."""
-        predictions = self._predict("shuffled_images", tasks, shuffled=True)
-        return [accuracy(predictions[task]) for task in tasks]
+    def row(self, stage: str, tasks: Sequence[str]) -> None:
+        """Scores `tasks`. When they are all there are, the measurements of the finished model follow."""
+        self._predict(stage, {name: self._shards[name] for name in tasks})
+        if len(tasks) == len(self._shards):
+            self._predict(tally.COMPOSITIONAL, self._compositional)
+            if self._run.shuffled_control:
+                self._predict(tally.SHUFFLED, self._shards, shuffled=True)
+            if self._run.score_experts and self._model.method.has_experts:
+                for expert in range(len(self._model.method.tasks)):
+                    self._predict(tally.by_expert(expert), self._shards, expert=expert)
+            self.results["wrong_answers"] = self._wrong_answers(self._stages[stage])
+        self._publish()
 
     def _predict(
-        self, stage: str, tasks: Sequence[str], compositional: bool = False, shuffled: bool = False
-    ) -> dict[str, list[Prediction]]:
-        predictions = {}
-        for task in [*tasks, COMPOSITIONAL] if compositional and COMPOSITIONAL in self._shards else tasks:
-            shards = self._shards[task]
-            images = shuffle_images(shards.images) if shuffled else shards.images
-            if records := [record for record in shards.records if set(record.combines) <= set(tasks)]:
-                predictions[task] = self._source.map(self._step, images, records, f"{stage}: {task}")
-        self._folder.write_predictions(stage, predictions)
-        return predictions
+        self, stage: str, shards: Mapping[str, ShardSet], shuffled: bool = False, expert: int | None = None
+    ) -> None:
+        step = partial(self._task.valid_step, self._model, expert=expert)
+        predictions = []
+        for name, part in shards.items():
+            images = shuffle_images(part.images) if shuffled else part.images
+            records = [record for record in part.records if set(record.combines) <= set(self._shards)]
+            predictions += self._source.map(step, images, records, f"{stage}: {name}")
+        if predictions:
+            self._stages[stage] = tally.score_stage(stage, predictions, self.results)
+            self._folder.write_predictions(stage, self._stages[stage])
+
+    def _wrong_answers(self, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
+        return [
+            {"task": task, "id": p.id, "thumbnail": self._folder.write_thumbnail(self._shards[task].images[p.image])}
+            for task, lines in by_task(predictions).items()
+            for p in [p for p in lines if p.score == 0][:WRONG_ANSWERS_PER_TASK]
+        ]
+
+    def _publish(self) -> None:
+        self.results |= tally.tally(self._stages, self.results)
+        self._folder.write_results(self.results)

@@ -6,7 +6,7 @@ from lavis.common import optims  # noqa: F401  (registers the schedulers; `impor
 from lavis.common.registry import registry
 from omegaconf import MISSING
 
-from lavis_cl.settings import require, require_positive
+from lavis_cl.settings import require, require_one_of, require_positive
 
 
 @dataclass
@@ -17,6 +17,8 @@ class RunSettings:
     seed: int = 0
     eval_split: str = "test"
     shuffled_control: bool = False
+    score_experts: bool = False
+    tensorboard: bool = False
 
     device: str = "auto"
     precision: str = "auto"
@@ -41,17 +43,15 @@ class RunSettings:
     max_grad_norm: float | None = None
 
     def __post_init__(self) -> None:
-        choices = {
-            "task": ["continual_vqa"],
-            "runner": ["runner_continual"],
-            "eval_split": ["val", "test"],
-            "device": ["auto", "cpu", "cuda"],
-            "precision": ["auto", "fp32", "bf16"],
-            "lr_sched": registry.list_lr_schedulers(),
-        }
-        for key, allowed in choices.items():
-            value = getattr(self, key)
-            require(value in allowed, f"{key} must be one of {', '.join(allowed)}, not '{value}'")
+        require_one_of(
+            self,
+            task=["continual_vqa"],
+            runner=["runner_continual"],
+            eval_split=["val", "test"],
+            device=["auto", "cpu", "cuda"],
+            precision=["auto", "fp32", "bf16"],
+            lr_sched=registry.list_lr_schedulers(),
+        )
         require_positive(self, "max_epoch", "batch_size_train", "batch_size_eval", "accum_grad_iters")
         require_positive(self, "global_batch_size", "init_lr", "lr_decay_rate", "max_grad_norm")
         for key in ("num_workers", "feature_cache_gb", "min_lr", "warmup_lr", "warmup_steps", "weight_decay"):

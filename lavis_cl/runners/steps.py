@@ -1,11 +1,21 @@
 """Which records each rank trains on in each optimiser step."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from lavis_cl.datasets.records import Record
 from lavis_cl.runners.batches import chunks
+
+Stages = Mapping[int | None, Sequence[Record]]  # parts of a task that are learned in turn, by object group
+
+
+def by_object_group(records: Sequence[Record], real: Sequence[Record], seed: int) -> Stages:
+    """VQACL's inner sequence, in random order. A generated record joins its image's group, known from `real`."""
+    group_of = {record.image: record.group for record in real}
+    groups = sorted({group for group in group_of.values() if group is not None})
+    random.Random(seed).shuffle(groups)
+    return {group: [record for record in records if group_of[record.image] == group] for group in groups}
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ datasets:
 run:
   output_dir: output/scenes/blip2_tiny
   shuffled_control: true
+  score_experts: true
   precision: fp32
   max_epoch: 3
   batch_size_train: 32

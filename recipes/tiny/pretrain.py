@@ -3,8 +3,8 @@
 As in the real model, seeing and reading are learned apart, and no image ever comes with a question:
 
 - ViT, Q-Former and T5 caption rendered scenes. In place of a pretrained ViT and of BLIP-2's first stage, each query is
-  also drawn towards the embedding of its phrase of the caption, and linear heads (dropped afterwards) predict colour and
-  shape from the patches, and also count and place from the queries.
+  also drawn towards the embedding of its phrase of the caption, and linear heads (dropped afterwards) predict colour
+  and shape from the patches, and also count and place from the queries.
 - T5 answers and writes questions about written notes. It gets each note as one vector, the sum of its word embeddings:
   a T5 this small does not learn within minutes to tie an adjective to its noun by word order.
 """
@@ -76,7 +76,12 @@ def build(t5_folder: Path) -> Blip2T5Backbone:
 def words(group: Group | None) -> list[int]:
     if group is None:
         return [0, 0, 0, 0]
-    return [1 + list(COLORS).index(group.color), 1 + SHAPES.index(group.shape), group.count, 1 + PLACES.index(group.place)]
+    return [
+        1 + list(COLORS).index(group.color),
+        1 + SHAPES.index(group.shape),
+        group.count,
+        1 + PLACES.index(group.place),
+    ]
 
 
 def word_loss(logits: Tensor, groups: list[list[Group | None]], attributes: int) -> Tensor:

@@ -2,6 +2,7 @@
 model:
   arch: blip2_t5_cl
   model_type: random_flant5xl
+  note: The weights are random, so the scores mean nothing.
 
   random_weights: true
   pretrained: ""

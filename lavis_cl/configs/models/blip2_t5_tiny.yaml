@@ -1,6 +1,7 @@
 model:
   arch: blip2_t5_cl
   model_type: tiny
+  note: The tiny model knows rendered scenes only.
 
   pretrained: lavis_cl:assets/tiny/qformer.safetensors
   vit_weights: lavis_cl:assets/tiny/vit.safetensors

@@ -1,7 +1,7 @@
-# Fine-tuned on VQA v2's train and validation sets, which hold every VQACL test question.
 model:
   arch: blip_vqa_cl
   model_type: vqav2
+  note: This BLIP was fine-tuned on all of VQA v2's answers, so any score on VQA v2 questions is inflated.
 
   pretrained: Salesforce/blip-vqa-base
   tokenizer: ${model.pretrained}

@@ -8,12 +8,16 @@ from typing import Any
 
 from lavis.common.registry import registry
 
-from lavis_cl.datasets.base import COMPOSITIONAL, SPLITS, BuilderSettings, ContinualBuilder
+from lavis_cl.datasets.base import ContinualBuilder
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.scenes.questions import TASKS, ask, ask_composed
 from lavis_cl.datasets.scenes.world import Scene, draw_scene, render
+from lavis_cl.datasets.selection import SPLITS, CompositionalTest
+from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.seeds import stable_hash
 from lavis_cl.settings import require_positive
+
+COMPOSED = "composed"
 
 
 @dataclass
@@ -27,6 +31,16 @@ class ScenesSettings(BuilderSettings):
         require_positive(self, "train_scenes", "test_scenes")
 
 
+class SceneImages(dict[str, Scene]):
+    def read(self, name: str) -> bytes:
+        file = io.BytesIO()
+        render(self[name]).save(file, "PNG")
+        return file.getvalue()
+
+    def stamp(self, name: str) -> str:
+        return repr(self[name])
+
+
 @registry.register_builder("scenes")
 class ScenesBuilder(ContinualBuilder):
     """Every scene gets one question of each task. Validation and test scenes get a compositional one too."""
@@ -34,31 +48,30 @@ class ScenesBuilder(ContinualBuilder):
     NAME = "scenes"
     TASKS = TASKS
     SCORER = "gqa"
-    NOTE = "Synthetic: rendered scenes with questions from templates."
     Settings = ScenesSettings
+    images: SceneImages
 
-    def __init__(self, cfg: Any = None) -> None:
-        super().__init__(cfg)
-        self._scenes: dict[str, Scene] = {}
+    def locate_sources(self) -> None:
+        self.images = SceneImages()
+
+    def describe(self) -> dict[str, Any]:
+        return {"note": "Synthetic: rendered scenes with questions from templates."}
 
     def read_records(self) -> Iterator[tuple[str, Record]]:
-        for split in SPLITS:
-            for index in range(self.settings.train_scenes if split == "train" else self.settings.test_scenes):
-                rng = random.Random(stable_hash("scene", self.settings.seed, split, index))
-                scene, name = draw_scene(rng, split), f"{split}-{index:06d}"
-                image = f"{name}.png"
-                self._scenes[image] = scene
-                for task in TASKS:
-                    question, answer = ask(scene, task, rng)
-                    yield split, Record(f"{name}-{task}", image, question, (answer,), task)
-                if split != "train":
-                    question, answer, tasks = ask_composed(scene, rng)
-                    yield split, Record(f"{name}-{COMPOSITIONAL}", image, question, (answer,), COMPOSITIONAL, tasks)
+        return ((split, record) for split in SPLITS for record in self._ask(split) if record.task != COMPOSED)
 
-    def read_image(self, name: str) -> bytes:
-        file = io.BytesIO()
-        render(self._scenes[name]).save(file, "PNG")
-        return file.getvalue()
+    def read_compositional(self, split: str) -> dict[str, CompositionalTest]:
+        records = [record for record in self._ask(split) if record.task == COMPOSED]
+        return {COMPOSED: CompositionalTest(records, self.images, self.SCORER)}
 
-    def image_stamp(self, name: str) -> str:
-        return repr(self._scenes[name])
+    def _ask(self, split: str) -> Iterator[Record]:
+        for index in range(self.settings.train_scenes if split == "train" else self.settings.test_scenes):
+            rng = random.Random(stable_hash("scene", self.settings.seed, split, index))
+            scene, name = draw_scene(rng, split), f"{split}-{index:06d}"
+            image = f"{name}.png"
+            self.images[image] = scene
+            for task in TASKS:
+                question, answer = ask(scene, task, rng)
+                yield Record(f"{name}-{task}", image, question, (answer,), task)
+            question, answer, tasks = ask_composed(scene, rng)
+            yield Record(f"{name}-compositional", image, question, (answer,), COMPOSED, tasks)

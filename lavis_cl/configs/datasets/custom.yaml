@@ -1,0 +1,3 @@
+datasets:
+  custom:
+    data_type: images

@@ -1,0 +1,3 @@
+datasets:
+  uco_vqa:
+    data_type: images

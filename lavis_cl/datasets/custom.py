@@ -1,0 +1,83 @@
+"""A user's own tasks, from a folder with `train` and `test` files."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lavis.common.registry import registry
+
+from lavis_cl.datasets.base import FolderBuilder
+from lavis_cl.datasets.readers.own import read_labelled, scorer_for
+from lavis_cl.datasets.readers.rows import SUFFIXES
+from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.selection import SPLITS, Groups
+from lavis_cl.datasets.settings import HoldOutSettings
+from lavis_cl.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class CustomSettings(HoldOutSettings):
+    images: str = "."
+
+
+@registry.register_builder("custom")
+class CustomBuilder(FolderBuilder):
+    NAME = "custom"
+    Settings = CustomSettings
+
+    def locate_sources(self) -> None:
+        """Reads the files too, since they name the tasks."""
+        super().locate_sources()
+        self._tasks: dict[str, str] = {}  # by case-folded name: the first spelling counts
+        self._records: list[tuple[str, Record]] = []
+        first_use: dict[str, str] = {}
+        files = {split: path for split in SPLITS if (path := self._file(split))}
+        for split, path in files.items():
+            for where, record in read_labelled(path, split, self.images, self.settings.encoding):
+                if split == "train":
+                    self._tasks.setdefault(record.task.casefold(), record.task)
+                if (task := self._tasks.get(record.task.casefold())) is None:
+                    raise UserError(f"{where}: the task '{record.task}' has no question in {files['train']}")
+                if record.id in first_use:
+                    raise UserError(f"{where}: the question id {record.id} is also in {first_use[record.id]}")
+                first_use[record.id] = where
+                self._records.append((split, replace(record, task=task)))
+        if "val" not in files:
+            self.held_out = self.settings.val_fraction
+
+        trained = {(r.image, r.question.casefold()) for split, r in self._records if split == "train"}
+        self._leaks = sum((r.image, r.question.casefold()) in trained for s, r in self._records if s != "train")
+        if self._leaks:
+            logger.warning(self.describe()["note"])
+
+    def all_tasks(self) -> Sequence[str]:
+        return list(self._tasks.values())
+
+    def read_records(self) -> Iterator[tuple[str, Record]]:
+        return iter(self._records)
+
+    def describe(self) -> dict[str, Any]:
+        leaks = f" {self._leaks} held-out questions also occur in train, with the same image." if self._leaks else ""
+        return {"note": f"The user's own files.{leaks}"}
+
+    def default_scorer(self, records: Groups) -> str:
+        if scorer := scorer_for([record for split, record in self._records if split == "test"]):
+            return scorer
+        raise UserError(
+            f"some test questions have ten answers and others fewer; set {self.key}.scorer to text, which accepts any "
+            "of them, or to vqa, which counts them as votes"
+        )
+
+    def _file(self, split: str) -> Path | None:
+        named = sorted(path for path in self.root.iterdir() if path.stem.casefold() == split and path.is_file())
+        found = [path for path in named if path.suffix.lower() in SUFFIXES]
+        if len(found) > 1:
+            raise UserError(f"{self.root} holds {' and '.join(path.name for path in found)}; keep one of them")
+        if not found and split != "val":
+            advice = f"; save {named[0].name} as CSV" if named else ""
+            raise UserError(f"{self.root} has no {split}.jsonl, {split}.json or {split}.csv{advice}")
+        return found[0] if found else None

@@ -1,0 +1,111 @@
+"""Users' own questions: the fields `image`, `question`, `answer` or `answers`, and `task` or `tasks`."""
+
+import ast
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from lavis_cl.datasets.images import ImageFolder
+from lavis_cl.datasets.readers.rows import Row, read_rows
+from lavis_cl.datasets.records import Record
+from lavis_cl.errors import UserError, unknown
+
+VQA_ANSWERS = 10
+
+
+def read_labelled(
+    path: Path, split: str, images: ImageFolder, encoding: str | None = None
+) -> Iterator[tuple[str, Record]]:
+    """(file and line, record) for questions that each name one task."""
+    for row, record in _read(path, split, images, encoding):
+        yield row.where, replace(record, task=_text(row, "task", row.fields.get("task")))
+
+
+def read_tagged(
+    path: Path, name: str, tasks: Sequence[str], images: ImageFolder, encoding: str | None = None
+) -> list[Record]:
+    """Questions that each name the tasks they combine."""
+    known = {task.casefold(): task for task in tasks}
+    records = []
+    for row, record in _read(path, name, images, encoding):
+        tags = _items(row, "task" if "task" in row.fields else "tasks", separators="+|;,")
+        for tag in tags:
+            if tag.casefold() not in known:
+                raise UserError(f"{row.where}: {unknown('task', tag, tasks)}")
+        records.append(replace(record, task=name, combines=tuple(sorted({known[tag.casefold()] for tag in tags}))))
+    return records
+
+
+def scorer_for(records: Sequence[Record]) -> str | None:
+    """Ten answers are ten people's votes, and fewer are alternatives. `None` if the records are of both kinds."""
+    kinds = {"vqa" if len(record.answers) >= VQA_ANSWERS else "text" for record in records}
+    return kinds.pop() if len(kinds) == 1 else None
+
+
+def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None) -> Iterator[tuple[Row, Record]]:
+    seen: dict[str, str] = {}
+    for number, row in enumerate(read_rows(path, ("image", "question"), encoding), 1):
+        key = next((key for key in ("question_id", "id") if _is_given(row, key)), None)
+        id = _text(row, key, row.fields[key]) if key else f"{id_prefix}-{number}"
+        if id in seen:
+            raise UserError(f"{row.where}: the question id {id} is used already, in {seen[id]}")
+        seen[id] = row.where
+        question = _text(row, "question", row.fields.get("question"))
+        _text(row, "image", row.fields.get("image"))
+        image = row.fields["image"].strip().replace("\\", "/")  # not normalised: it must match the file's name
+        images.first_use.setdefault(image, row.where)
+        yield row, Record(id, image, question, _answers(row), task="")
+    if not seen:
+        raise UserError(f"{path} holds no questions")
+
+
+def _is_given(row: Row, key: str) -> bool:
+    return row.fields.get(key) is not None and bool(str(row.fields[key]).strip())
+
+
+def _answers(row: Row) -> tuple[str, ...]:
+    if not _is_given(row, "answers"):
+        value = row.fields.get("answer")
+        return _items(row, "answer") if isinstance(value, list) else (_text(row, "answer", value),)
+    value = row.fields["answers"]
+    if isinstance(value, str) and re.fullmatch(r"[^\[|;]*, [^|;]*", value):
+        raise UserError(f"{row.where}: is {value!r} one answer or several? Put one in 'answer', or part them with |")
+    return _items(row, "answers", separators="|;")
+
+
+def _items(row: Row, key: str, separators: str = "|") -> tuple[str, ...]:
+    """A JSON list, or a cell that holds a list or separated items."""
+    value = row.fields.get(key)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = _list_in_cell(row, key, value.strip())
+    elif isinstance(value, str):
+        separator = next((mark for mark in separators if mark in value), separators[0])
+        value = [item for item in value.split(separator) if item.strip()]
+    if not isinstance(value, list) or not value:
+        return (_text(row, key, value or None),)
+    # VQA's own files wrap each answer in an object.
+    return tuple(_text(row, key, item.get("answer") if isinstance(item, dict) else item) for item in value)
+
+
+def _list_in_cell(row: Row, key: str, cell: str) -> Any:
+    with suppress(ValueError):
+        return json.loads(cell, parse_int=str, parse_float=str)
+    with suppress(ValueError, SyntaxError):
+        return [str(item) if type(item) is int else item for item in ast.literal_eval(cell)]  # as pandas writes it
+    raise UserError(f"{row.where}: cannot read the list in '{key}'; write it as a|b")
+
+
+def _text(row: Row, key: str, value: Any) -> str:
+    if value is not None and not isinstance(value, str):
+        raise UserError(f"{row.where}: '{key}' must be text in quotes, not {json.dumps(value, default=str)[:60]}")
+    text = " ".join(unicodedata.normalize("NFC", value or "").replace("\u200b", "").replace("\ufeff", "").split())
+    if not text:
+        raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise UserError(f"{row.where}: '{key}' holds a character that is not text")
+    return text

@@ -1,0 +1,118 @@
+"""A user's CSV, JSON or JSON Lines file, as rows that know their line. Every value is text, or a list of them."""
+
+import csv
+import io
+import json
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import charset_normalizer
+
+from lavis_cl.errors import UserError
+
+SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Excel's plain "CSV" in the West
+_HEADER_WITHIN = 20  # rows: a title may stand above the header
+_VALUE_START = re.compile(r"[^\s,\ufeff]")
+logger = logging.getLogger(__name__)
+
+
+class Row(NamedTuple):
+    where: str  # file and line
+    fields: dict[str, Any]  # by lower-case name
+
+
+def read_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -> Iterator[Row]:
+    """`columns` are names that a table's header must have."""
+    if path.suffix.lower() not in SUFFIXES:
+        raise UserError(f"cannot read {path}; save it as CSV, JSON or JSON Lines, with the matching extension")
+    text = _read_text(path, encoding)
+    return _json_rows(path, text) if "json" in path.suffix.lower() else _table_rows(path, text, columns)
+
+
+def _read_text(path: Path, encoding: str | None) -> str:
+    match = charset_normalizer.from_path(
+        path, cp_isolation=[encoding] if encoding else _ENCODINGS, threshold=100 if encoding else 0.2, steps=1
+    ).best()
+    if match is None:
+        raise UserError(
+            f"{path} is not in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; save it as UTF-8, or name its encoding "
+            "in the benchmark's key 'encoding'"
+        )
+    if match.encoding == "cp1252" and not encoding:
+        logger.warning("%s is read as Windows-1252. If it is not, set the benchmark's key 'encoding'.", path)
+    return re.sub(r"\r\n?", "\n", str(match).removeprefix("\ufeff"))
+
+
+def _field_name(text: str) -> str:
+    return "_".join(text.casefold().split())
+
+
+def _fields(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {_field_name(name): value for name, value in pairs}
+    if len(fields) < len(pairs):
+        ((name, _),) = Counter(_field_name(name) for name, _ in pairs).most_common(1)
+        raise ValueError(f"the field '{name}' occurs twice")
+    return fields
+
+
+def _json_rows(path: Path, text: str) -> Iterator[Row]:
+    """One list of objects, or objects one after another. Numbers stay as they were typed."""
+    decoder = json.JSONDecoder(object_pairs_hook=_fields, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+
+    position, counted, line = 0, 0, 1
+    if text.lstrip().startswith("["):
+        position, text = text.index("[") + 1, text.rstrip()
+        if not text.endswith("]"):
+            last = text.count("\n") + 1
+            raise UserError(f"{path}, line {last}: the list does not end here with ]; is the file cut off?")
+        text = text[:-1]
+    while next_value := _VALUE_START.search(text, position):
+        position = next_value.start()
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}") from None
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"{path}, line {line}: {error}") from None
+        if not isinstance(value, dict):
+            raise UserError(f"{path}, line {line}: a record must be a JSON object")
+        yield Row(f"{path}, line {line}", value)
+
+
+def _table_rows(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
+    lines = io.StringIO(text).readlines()
+    start, delimiter = _find_header(path, lines, columns)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    where, header = f"{path}, line {start + 1}", None
+    try:
+        for cells in reader:
+            if header is None:
+                header = cells
+                _fields([(name, "") for name in header if name.strip()])
+            elif any(map(str.strip, cells)) and cells != header:
+                cells += [""] * (len(header) - len(cells))
+                if any(map(str.strip, cells[len(header) :])):
+                    raise ValueError(f"more cells than the header has; put text that holds {delimiter!r} in quotes")
+                # ="007" is how a sheet is told to keep leading zeros.
+                values = (re.sub(r'^="(.*)"$', r"\1", cell) for cell in cells)
+                yield Row(where, _fields([pair for pair in zip(header, values, strict=False) if pair[0].strip()]))
+            where = f"{path}, line {start + reader.line_num + 1}"
+    except csv.Error as error:
+        raise UserError(f"{where}: a quotation mark is out of place ({error})") from None
+    except ValueError as error:
+        raise UserError(f"{where}: {error}") from None
+
+
+def _find_header(path: Path, lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str]:
+    """The header's index, and the delimiter that splits it into the expected names."""
+    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+        for delimiter in ",;\t|":
+            if set(columns) <= {_field_name(cell.strip().strip('"')) for cell in line.split(delimiter)}:
+                return index, delimiter
+    raise UserError(f"{path}, line 1: expected a header with the columns {' and '.join(columns)}")

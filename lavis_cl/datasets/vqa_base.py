@@ -1,0 +1,93 @@
+"""What the two benchmarks on VQA v2 share: its sources, Karpathy's split, the image filter and COCO-GQA."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from lavis_cl.datasets.base import FolderBuilder
+from lavis_cl.datasets.readers import SourceQuestion, vqa
+from lavis_cl.datasets.readers.gqa import read_coco_ids, read_gqa
+from lavis_cl.datasets.selection import CompositionalTest
+from lavis_cl.datasets.settings import FolderSettings
+from lavis_cl.datasets.vqa_types import type_from_text
+from lavis_cl.errors import UserError
+
+_OFFICIAL = [
+    (f"v2_OpenEnded_mscoco_{part}_questions.json", f"v2_mscoco_{part}_annotations.json")
+    for part in ("train2014", "val2014")
+]
+_LAVIS = ("vqa_train.json", "vqa_val.json")
+SOURCE_NAMES = {
+    "vqa_v2": "the VQA v2 files",
+    "lavis": "LAVIS's VQA lists, with the question types derived from the text",
+}
+
+
+@dataclass
+class VQASettings(FolderSettings):
+    source: str = "auto"
+    karpathy_split: str = "dataset_coco.json"
+    image_filter: bool = False
+    category_map: str = "ImgId_cate_map.json"
+    coco_gqa_files: list[str] = field(default_factory=list)
+    visual_genome_images: str = "image_data.json"
+
+
+class VQABuilder(FolderBuilder):
+    SCORER = "vqa"
+
+    def locate_sources(self) -> None:
+        super().locate_sources()
+        self.source = self.find_source() if self.settings.source == "auto" else self.settings.source
+
+    def find_source(self) -> str:
+        return "lavis" if self.find(_LAVIS[0]) and not self.find(_OFFICIAL[0][0]) else "vqa_v2"
+
+    def conditions(self) -> dict[str, Any]:
+        return super().conditions() | {"split": "standard"}
+
+    @cached_property
+    def karpathy(self) -> dict[str, tuple[str, str]]:
+        return vqa.read_karpathy_split(self.need(self.settings.karpathy_split))
+
+    @cached_property
+    def categories(self) -> dict[str, int]:
+        advice = f"get it from VQACL's repository, or set {self.key}.image_filter=false"
+        return vqa.read_categories(self.need(self.settings.category_map, advice=advice))
+
+    def passes_filter(self, source: SourceQuestion) -> bool:
+        """VQACL's loaders keep an image only if its COCO category id is below 80, and the published counts show it."""
+        return not self.settings.image_filter or self.categories.get(source.image_id, 80) < 80
+
+    def read_karpathy_questions(self) -> Iterator[tuple[str, SourceQuestion]]:
+        """(split, question) for all of VQA v2 that has answers."""
+        if self.source == "lavis":
+            readers = [vqa.read_lavis_vqa(self.need(name)) for name in _LAVIS]
+        else:
+            readers = [vqa.read_vqa(*map(self.need, names)) for names in _OFFICIAL]
+        for reader in readers:
+            for source in reader:
+                if source.image_id not in self.karpathy:
+                    split_file = self.need(self.settings.karpathy_split)
+                    raise UserError(f"image {source.image_id} of question {source.id} is not in {split_file}")
+                split, image = self.karpathy[source.image_id]
+                yield split, source._replace(image=image, kind=source.kind or type_from_text(source.question))
+
+    def read_compositional(self, split: str) -> dict[str, CompositionalTest]:
+        """COCO-GQA: the GQA questions, balanced or not, about the COCO photos of this split."""
+        if not self.settings.coco_gqa_files:
+            return {}
+        coco_ids = read_coco_ids(self.need(self.settings.visual_genome_images))
+        records = {}
+        files = [self.need(name) for name in self.settings.coco_gqa_files]
+        for source in (source for file in files for source in read_gqa(file, balanced_only=False)):
+            its_split, image = self.karpathy.get(coco_ids.get(source.image_id, ""), ("", ""))
+            if its_split == split:
+                records[source.id] = source._replace(image=image).as_record("coco_gqa")
+        if not records:
+            raise UserError(
+                f"no question of {self.key}.coco_gqa_files is about a {split} image; GQA's train and val files have "
+                "some, and its test-dev file has none"
+            )
+        return {"coco_gqa": CompositionalTest(list(records.values()), self.images, "gqa")}

@@ -1,0 +1,36 @@
+"""UCo-VQA's rewriting of answers, which leaves no answer to two tasks. Our reconstruction: the original is not public.
+
+A style is what one task does to its answers: {"yes": code, "no": code, "prefix": words before any other answer}.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from lavis_cl.metrics.answers import normalize
+
+PREFIXES = ("it's", "that's", "there's", "here's", "this is", "we see", "looks like", "seems like", "maybe", "surely")
+Styles = Mapping[str, Mapping[str, str]]
+
+
+def styles_for(tasks: Sequence[str], prefixes: Sequence[str]) -> Styles:
+    """Task t, counted from 0, gets 2t for yes and 2t + 1 for no, as three octal digits."""
+    return {
+        task: {"yes": f"{2 * index:03o}", "no": f"{2 * index + 1:03o}", "prefix": normalize(prefixes[index])}
+        for index, task in enumerate(tasks)
+    }
+
+
+def rewrite(answer: str, style: Mapping[str, str]) -> str:
+    answer = normalize(answer)
+    return style[answer] if answer in ("yes", "no") else f"{style['prefix']} {answer}".strip()
+
+
+def restore(answer: str, styles: Styles) -> str:
+    """Undoes any task's style, for questions that belong to no single task. Other answers stay as they are."""
+    normal = normalize(answer)
+    for style in sorted(styles.values(), key=lambda style: -len(style["prefix"])):
+        for plain in ("yes", "no"):
+            if normal == style[plain]:
+                return plain
+        if normal.startswith(f"{style['prefix']} "):
+            return normal.removeprefix(f"{style['prefix']} ")
+    return answer

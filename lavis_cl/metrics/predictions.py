@@ -1,0 +1,51 @@
+"""One answered question, and the figures that follow from a list of them."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, variance
+
+from lavis_cl.metrics.answers import SCORERS
+from lavis_cl.metrics.disjoint import Styles, restore
+
+
+@dataclass(frozen=True, slots=True)
+class Prediction:
+    """One line of a predictions file: enough to score it again without the model or the data set."""
+
+    id: str
+    task: str  # for a compositional question, the name of its test
+    combines: Sequence[str]
+    group: int | None
+    image: str
+    question: str
+    references: Sequence[str]
+    prediction: str
+    expert: str | None  # the task whose expert answered
+    score: float = 0.0
+
+    def scored(self, scorer: str, undo: Styles | None = None) -> "Prediction":
+        answer = restore(self.prediction, undo) if undo else self.prediction
+        return replace(self, score=SCORERS[scorer](answer, self.references))
+
+
+def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:
+    groups = defaultdict(list)
+    for prediction in predictions:
+        groups[prediction.task].append(prediction)
+    return dict(groups)
+
+
+def percent(scores: Iterable[float]) -> float:
+    """To two decimals: the published metrics start from entries rounded so."""
+    return round(100 * fmean(scores), 2)
+
+
+def accuracy(predictions: Iterable[Prediction]) -> float:
+    return percent(prediction.score for prediction in predictions)
+
+
+def standard_error(scores: Sequence[float]) -> float | None:
+    """Of `percent(scores)`, as an estimate from a sample of independent questions."""
+    return 100 * math.sqrt(variance(scores) / len(scores)) if len(scores) > 1 else None

@@ -1,0 +1,121 @@
+"""Every figure in `results.json`, worked out from the predictions. Runs and rescoring both come through here.
+
+A stage is one pass over the questions, and one file of predictions.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from lavis_cl.metrics.continual import METRICS, forgetting, mean_or_none, summarize, summarize_row
+from lavis_cl.metrics.predictions import Prediction, accuracy, by_task, percent
+
+ZERO_SHOT, CHECKPOINT, SHUFFLED = "zero_shot", "checkpoint", "shuffled_images"
+COMPOSITIONAL, COMPOSITIONAL_ZERO_SHOT = "compositional", "compositional_zero_shot"
+Stage = Mapping[str, Sequence[Prediction]]  # by task
+
+
+def after_task(learned: int) -> str:
+    return f"task_{learned:02d}"
+
+
+def by_expert(index: int) -> str:
+    return f"expert_{index + 1:02d}"
+
+
+def score_stage(stage: str, predictions: Sequence[Prediction], about: Mapping[str, Any]) -> list[Prediction]:
+    """Scores with the scorers that `about`, the descriptive part of the results, names."""
+    if stage in (COMPOSITIONAL, COMPOSITIONAL_ZERO_SHOT):
+        styles = about["benchmark"]["disjoint_answers"]
+        return [p.scored(about["compositional_scorers"][p.task], undo=styles) for p in predictions]
+    return [prediction.scored(about["scorer"]) for prediction in predictions]
+
+
+def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, Any]) -> dict[str, Any]:
+    """`predictions` holds the stages done so far, in order."""
+    tasks = about["tasks"]
+    stages = {name: by_task(lines) for name, lines in predictions.items()}
+    rows = [stage for name, stage in stages.items() if name.startswith("task_") or name == CHECKPOINT]
+    complete = bool(rows) and len(rows[-1]) == len(tasks)
+    zero_shot, matrix = _row(stages[ZERO_SHOT], tasks), [_row(row, tasks) for row in rows]
+    routing = [_routing(row, tasks) for row in rows]
+    metrics = dict.fromkeys(METRICS)
+    if complete:
+        metrics = summarize_row(matrix[-1], zero_shot) if CHECKPOINT in stages else summarize(matrix, zero_shot)
+    novel = about["benchmark"]["novel_composition"]
+    return {
+        "complete": complete,
+        "zero_shot": zero_shot,
+        "matrix": matrix,
+        "metrics": metrics,
+        "routing": routing,
+        "router_accuracy": mean_or_none(routing[-1] or ()) if complete else None,
+        "shuffled_images": _row(stages[SHUFFLED], tasks) if SHUFFLED in stages else None,
+        "compositional": {
+            name: _compositional(stages[COMPOSITIONAL_ZERO_SHOT][name], lines)
+            for name, lines in stages.get(COMPOSITIONAL, {}).items()
+        },
+        "novel_composition": _novel_composition(rows, tasks, **novel) if novel and complete else None,
+        "experts": _experts([stage for name, stage in stages.items() if name.startswith("expert_")], tasks),
+        "stages": {name: len(lines) for name, lines in predictions.items()},
+    }
+
+
+def _row(stage: Stage, tasks: Sequence[str]) -> list[float]:
+    return [accuracy(stage[task]) for task in tasks if task in stage]
+
+
+def _routing(stage: Stage, tasks: Sequence[str]) -> list[float] | None:
+    if all(p.expert is None for lines in stage.values() for p in lines):
+        return None
+    return [percent(p.expert == task for p in stage[task]) for task in tasks if task in stage]
+
+
+def _compositional(before: Sequence[Prediction], after: Sequence[Prediction]) -> dict[str, Any]:
+    def figures(pairs: Sequence[tuple[Prediction, Prediction]]) -> dict[str, Any]:
+        zero_shot, final = map(accuracy, zip(*pairs, strict=True))
+        return {"questions": len(pairs), "zero_shot": zero_shot, "accuracy": final}
+
+    pairs = list(zip(before, after, strict=True))
+    groups = defaultdict(list)
+    for pair in pairs:
+        groups[tuple(sorted(pair[0].combines))].append(pair)
+    combinations = [{"tasks": list(tasks), **figures(groups[tasks])} for tasks in sorted(groups) if tasks]
+    return figures(pairs) | {"combinations": combinations}
+
+
+def _novel_composition(
+    rows: Sequence[Stage], tasks: Sequence[str], group: int, first_task: str, reported_tasks: Sequence[str]
+) -> dict[str, Any] | None:
+    """VQACL's test on the object group that only the first task trained on. That task is left out."""
+    later = [task for task in tasks if task != first_task]
+    if not later:
+        return None
+    figures: dict[str, Any] = {"group": group, "tasks": later}
+    for kind, is_novel in (("novel", True), ("seen", False)):
+        parts = (
+            {task: [p for p in lines if (p.group == group) == is_novel] for task, lines in r.items()} for r in rows
+        )
+        matrix = [row for part in parts if (row := _row(part, later))]
+        final, lost = dict(zip(later, matrix[-1], strict=True)), dict(zip(later, forgetting(matrix), strict=False))
+        figures[kind] = {
+            "matrix": matrix,
+            "ap": fmean(final.values()),
+            "af": mean_or_none(lost.values()),
+            "ap_reported": mean_or_none(final[task] for task in reported_tasks if task in final),
+            "af_reported": mean_or_none(lost[task] for task in reported_tasks if task in lost),
+        }
+    return figures
+
+
+def _experts(stages: Sequence[Stage], tasks: Sequence[str]) -> dict[str, Any] | None:
+    """Each expert on each task, and the oracle that takes the best of their answers to each question."""
+    if not stages:
+        return None
+    by_question = ([*zip(*(stage[task] for stage in stages), strict=True)] for task in tasks)
+    return {
+        "names": [stage[tasks[0]][0].expert for stage in stages],
+        "matrix": [_row(stage, tasks) for stage in stages],
+        "oracle": [percent(max(p.score for p in answers) for answers in questions) for questions in by_question],
+    }

@@ -1,0 +1,183 @@
+"""Sorts runs into what may share a table (a comparison) and what may share a row (a variant)."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from lavis_cl.reports.stored import FREE_KEYS, StoredRun
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+# Keys of `run` that say how a model is measured, or which repeat it is, and not how it is trained.
+_NOT_TRAINING = (*FREE_KEYS, "seed", "eval_split", "shuffled_control", "score_experts", "batch_size_eval", "device")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def _flat(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in section.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+class Entry(StoredRun):
+    """A finished run, or an evaluation of one, as the report sees it."""
+
+    @property
+    def trained(self) -> dict[str, Any]:
+        return self.results.get("trained", self.results)
+
+    @property
+    def order(self) -> tuple[str, ...]:
+        return tuple(task["task"] for task in self.trained["training"])
+
+    def by_task(self, row: Sequence[T]) -> dict[str, T]:
+        return dict(zip(self.results["tasks"], row, strict=False))
+
+    @cached_property
+    def setting(self) -> dict[str, str]:
+        """What must be equal for two accuracies to be comparable."""
+        results, model = self.results, self.results["config"]["model"]
+        (data,) = self.trained["config"]["datasets"].values()
+        training_data = sorted(self.trained["data_sha256"]["train"].items())
+        if results["benchmark"]["novel_composition"]:  # VQACL averages over the choices of the novel group
+            training_data = [("novel composition", data["max_train_per_task"])]
+        (scored_data,) = results["config"]["datasets"].values()
+        setting = {
+            "benchmark": results["benchmark"]["name"],
+            "split": results["split"],
+            "scored questions": sorted(results["data_sha256"][results["split"]].items()),
+            "training questions": training_data,
+            "scorer": results["scorer"],
+            "backbone": results["backbone"]["fingerprint"],
+            "precision": results["backbone"]["precision"],
+            "image size or processor": (model["image_size"], scored_data["vis_processor"].get("eval")),
+            "prompt or decoding": (model["prompt"], model["max_text_tokens"], model["decoding"]),
+        }
+        return {name: repr(value) for name, value in setting.items()}
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        """The settings of training, by dotted key. Seed and task order are not among them."""
+        config = self.trained["config"]
+        (data,) = config["datasets"].values()
+        return {
+            **_flat(config["model"]["method"], "method."),
+            **_flat({key: value for key, value in config["run"].items() if key not in _NOT_TRAINING}),
+            **_flat({"lora": config["model"]["lora"]}),
+            "global_batch_size": self.trained["training"][0]["global_batch_size"],
+            "batch_size_train": None,  # these two matter only through the one above
+            "accum_grad_iters": None,
+            "precision": None,  # part of the setting
+            "augmentation": data["vis_processor"].get("train"),
+            "object_groups": self.trained["benchmark"]["object_groups"],
+            "tasks_learned": len(self.order),
+        }
+
+    @property
+    def repeat(self) -> tuple[Any, ...]:
+        """What tells two runs of one variant apart."""
+        return self.results["seed"], self.order, self.results["benchmark"]["conditions"].get("novel_group")
+
+    @cached_property
+    def with_evaluations(self) -> list["Entry"]:
+        """Itself, and the evaluations of its last checkpoint that were made in the same setting."""
+        others = (Entry(path.parent) for path in sorted(self.path.glob("evaluations/*/results.json")))
+        mine = (self.setting, self.recipe, self.repeat)
+        return [self, *(e for e in others if e.results["complete"] and (e.setting, e.recipe, e.repeat) == mine)]
+
+    @cached_property
+    def experts(self) -> dict[str, dict[str, float]] | None:
+        """expert -> task -> accuracy, in training order."""
+        if scored := self._with_experts:
+            figures = scored.results["experts"]
+            return dict(zip(figures["names"], map(scored.by_task, figures["matrix"]), strict=True))
+        return None
+
+    @property
+    def oracle(self) -> dict[str, float] | None:
+        scored = self._with_experts
+        return scored.by_task(scored.results["experts"]["oracle"]) if scored else None
+
+    @property
+    def _with_experts(self) -> "Entry | None":
+        return next((entry for entry in self.with_evaluations if entry.results["experts"]), None)
+
+    @property
+    def compositional(self) -> dict[tuple[str, str], dict[str, Any]]:
+        """(test, checksum of its questions) -> figures."""
+        return {
+            (name, entry.results["data_sha256"]["compositional"][name]): figures
+            for entry in reversed(self.with_evaluations)
+            for name, figures in entry.results["compositional"].items()
+        }
+
+
+@dataclass
+class Variant:
+    """Runs that differ in seed or task order only."""
+
+    label: str
+    runs: list[Entry]
+
+
+@dataclass
+class Comparison:
+    variants: list[Variant]
+    remarks: list[str]
+
+    @property
+    def runs(self) -> list[Entry]:
+        return [run for variant in self.variants for run in variant.runs]
+
+    @property
+    def tasks(self) -> list[str]:
+        return self.runs[0].results["tasks"]
+
+    @property
+    def title(self) -> str:
+        results = self.runs[0].results
+        backbone = f"{results['backbone']['arch']} ({results['backbone']['model_type']})"
+        return f"{results['benchmark']['name']}, {results['split']} split, {backbone}, scorer {results['scorer']}"
+
+    @property
+    def notes(self) -> list[str]:
+        notes = (run.results[part]["note"] for run in self.runs for part in ("benchmark", "backbone"))
+        return [*dict.fromkeys(filter(None, notes)), *self.remarks]
+
+
+def compare(runs: Sequence[Entry]) -> list[Comparison]:
+    groups = list(grouped(runs, lambda run: repr(run.setting)).values())
+    differing = [name for name in runs[0].setting if len({run.setting[name] for run in runs}) > 1]
+    apart = f"The runs given differ in {', '.join(differing)}, and so stand in {len(groups)} separate sets of tables."
+    return [_comparison(group, [apart] if differing else []) for group in groups]
+
+
+def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
+    variants = []
+    for alike in grouped(runs, lambda run: repr(sorted(run.recipe.items()))).values():
+        repeats = grouped(sorted(alike, key=lambda run: run.is_evaluation), lambda run: run.repeat).values()
+        for first, *copies in repeats:
+            remarks += [f"{copy.path} is left out: it has the seed and task order of {first.path}." for copy in copies]
+        variants.append(Variant(_label(alike[0].recipe, [run.recipe for run in runs]), [same[0] for same in repeats]))
+    return Comparison(variants, remarks)
+
+
+def _label(recipe: dict[str, Any], recipes: Sequence[dict[str, Any]]) -> str:
+    """The method's name, with each setting in which the table's rows differ."""
+    name = recipe["method.name"]
+    siblings = [other for other in recipes if other["method.name"] == name]
+    shown = [
+        f"{key.removeprefix('method.')}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in recipe.items()
+        if any(other.get(key) != value for other in (siblings if key.startswith("method.") else recipes))
+    ]
+    return f"{name} ({', '.join(shown)})" if shown else name

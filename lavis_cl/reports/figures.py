@@ -1,0 +1,172 @@
+"""The figures of one comparison. Heat maps average over seeds, and are drawn for each task order apart."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from lavis_cl.metrics.answers import normalize, plain_text
+from lavis_cl.reports import plots
+from lavis_cl.reports.comparison import Comparison, Entry, grouped
+from lavis_cl.reports.markup import Spread
+from lavis_cl.reports.plots import Axis
+from lavis_cl.reports.tables import ZERO_SHOT, compositional
+
+ACCURACY, POINTS = "accuracy (%)", "points"
+_MOST_BAR_GROUPS = 30
+
+
+class Chart(NamedTuple):
+    name: str  # of its files
+    caption: str
+    figure: Figure
+
+
+class _Repeats(NamedTuple):
+    """One variant's runs in one task order."""
+
+    label: str
+    runs: list[Entry]
+
+    @property
+    def tasks(self) -> list[str]:
+        return [task for task in self.runs[0].order if task in self.runs[0].results["tasks"]]
+
+
+def charts(comparison: Comparison) -> Iterator[Chart]:
+    has_orders = len({run.order for run in comparison.runs}) > 1
+    numbers = {order: number for number, order in enumerate(grouped(comparison.runs, lambda run: run.order), 1)}
+    all_repeats = [
+        _Repeats(f"{variant.label}, order {numbers[order]}" if has_orders else variant.label, runs)
+        for variant in comparison.variants
+        for order, runs in grouped(variant.runs, lambda run: run.order).items()
+    ]
+    for draw in (_accuracy, _router):
+        for repeats in all_repeats:
+            yield from draw(repeats)
+    yield from _sequence(comparison)
+    yield from _compositional(comparison)
+    yield _answer_overlap(comparison)
+    with_experts = [
+        _Repeats(label, scored) for label, runs in all_repeats if (scored := [r for r in runs if r.experts])
+    ]
+    for repeats in with_experts:
+        yield from _experts(repeats)
+        for other in with_experts:
+            yield from _fusion(repeats, other)
+    yield _parameters(comparison)
+
+
+def _zero_shot(run: Entry, tasks: Sequence[str]) -> list[float]:
+    return [run.by_task(run.results["zero_shot"])[task] for task in tasks]
+
+
+def _accuracy(repeats: _Repeats) -> Iterator[Chart]:
+    if runs := [run for run in repeats.runs if not run.is_evaluation]:
+        tasks = repeats.tasks
+        padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in run.results["matrix"]] for run in runs]
+        values = [_zero_shot(runs[0], tasks), *np.mean(padded, axis=0)]
+        rows, columns = Axis("after learning", [f"({ZERO_SHOT})", *tasks]), Axis("tested on", tasks)
+        figure = plots.heat_map(f"Accuracy: {repeats.label}", values, rows, columns, ACCURACY)
+        yield Chart(f"accuracy {repeats.label}", "A column that fades downward is a task being forgotten.", figure)
+
+
+def _router(repeats: _Repeats) -> Iterator[Chart]:
+    if repeats.runs[0].results["router_accuracy"] is not None:
+        experts = repeats.runs[0].order
+        counts = [Counter(p.expert for run in repeats.runs for p in run.final_predictions[t]) for t in repeats.tasks]
+        values = [[100 * count[expert] / count.total() for expert in experts] for count in counts]
+        rows, columns = Axis("questions of", repeats.tasks), Axis("sent to the expert of", experts)
+        figure = plots.heat_map(f"Routing: {repeats.label}", values, rows, columns, "questions (%)")
+        yield Chart(f"router {repeats.label}", "The router's confusion matrix after the last task.", figure)
+
+
+def _sequence(comparison: Comparison) -> Iterator[Chart]:
+    runs = [run for run in comparison.runs if not run.is_evaluation]
+    steps = range(len(comparison.tasks))
+    series = {
+        variant.label: [Spread.of(fmean(run.results["matrix"][step]) for run in own) for step in steps]
+        for variant in comparison.variants
+        if (own := [run for run in variant.runs if run in runs])
+    }
+    if series:
+        bare = {run.order: run.results["zero_shot"] for run in runs}.values()
+        series[ZERO_SHOT] = [Spread(fmean(fmean(row[: step + 1]) for row in bare), None) for step in steps]
+        figure = plots.lines("Accuracy over the sequence", series, "tasks learned", ACCURACY, reference=ZERO_SHOT)
+        yield Chart("sequence", "The mean accuracy on the tasks learned so far.", figure)
+
+
+def _compositional(comparison: Comparison) -> Iterator[Chart]:
+    table = compositional(comparison)
+    if rows := table.rows[:_MOST_BAR_GROUPS]:
+        series = {
+            table.header[column]: [cell if isinstance(cell := row[column], Spread) else None for row in rows]
+            for column in (*range(3, len(table.header)), 2)
+        }
+        groups = [f"{row[0]} ({row[1]})" for row in rows]
+        figure = plots.bars("Compositional accuracy", groups, series, ACCURACY, reference=ZERO_SHOT)
+        yield Chart("compositional", "After the last task. The number of questions is in brackets.", figure)
+
+
+def _answer_overlap(comparison: Comparison) -> Chart:
+    tasks, run = comparison.tasks, comparison.runs[0]
+    clean = plain_text if run.results["scorer"] == "text" else normalize
+    answers = [[clean(Counter(p.references).most_common(1)[0][0]) for p in run.final_predictions[t]] for t in tasks]
+    values = [[100 * fmean(answer in other for answer in own) for other in map(set, answers)] for own in answers]
+    rows, columns = Axis("questions of", tasks), Axis("whose answer also occurs in", tasks)
+    caption = (
+        "Counted on the scored questions, by their most frequent reference. Where tasks share answers, a model that "
+        "has forgotten one task still scores on it with another's answers."
+    )
+    return Chart(
+        "answer_overlap", caption, plots.heat_map("Overlap of answers", values, rows, columns, "questions (%)")
+    )
+
+
+def _expert_matrix(runs: Sequence[Entry], tasks: Sequence[str]) -> np.ndarray:
+    return np.mean([[[row[task] for task in tasks] for row in (run.experts or {}).values()] for run in runs], axis=0)
+
+
+def _experts(repeats: _Repeats) -> Iterator[Chart]:
+    label, tasks, order = repeats.label, repeats.tasks, repeats.runs[0].order
+    matrix, tested = _expert_matrix(repeats.runs, tasks), Axis("tested on", tasks)
+    figure = plots.heat_map(f"Every expert on every task: {label}", matrix, Axis("expert of", order), tested, ACCURACY)
+    yield Chart(f"experts {label}", "Each expert answers all questions, with the router switched off.", figure)
+
+    steps = np.diff([_zero_shot(repeats.runs[0], tasks), *matrix], axis=0)
+    figure = plots.heat_map(f"Transfer between tasks: {label}", steps, Axis("learning", order), tested, POINTS, True)
+    caption = (
+        "What learning one task does to each task: an expert's accuracy minus that of the expert before it, or of the "
+        "bare backbone for the first. The formula is ours; the paper gives none."
+    )
+    yield Chart(f"transfer {label}", caption, figure)
+
+
+def _fusion(fused: _Repeats, plain: _Repeats) -> Iterator[Chart]:
+    """For two variants in one order that differ in fusion alone."""
+    first, second, tasks = fused.runs[0], plain.runs[0], fused.tasks
+    if first.order != second.order or not first.recipe.get("method.fusion"):
+        return
+    if first.recipe | {"method.fusion": False} != second.recipe:
+        return
+    with_fusion, without = _expert_matrix(fused.runs, tasks), _expert_matrix(plain.runs, tasks)
+    rows, columns = Axis("expert of", first.order), Axis("tested on", tasks)
+    figure = plots.heat_map(f"What fusion adds: {fused.label}", with_fusion - without, rows, columns, POINTS, True)
+    yield Chart(f"fusion {fused.label}", "Each expert's accuracy with fusion, minus its accuracy without.", figure)
+
+    series = {
+        label: [Spread.of((run.experts or {})[run.order[-1]][task] for run in repeats.runs) for task in tasks]
+        for label, repeats in (("with fusion", fused), ("without fusion", plain))
+    }
+    figure = plots.bars(f"The last expert alone: {fused.label}", tasks, series, ACCURACY)
+    yield Chart(f"last_expert {fused.label}", "Fusion is meant to carry earlier skills into later experts.", figure)
+
+
+def _parameters(comparison: Comparison) -> Chart:
+    labels = [variant.label for variant in comparison.variants]
+    counts = [variant.runs[0].trained["training"][-1]["trainable_parameters"] for variant in comparison.variants]
+    figure = plots.bars("Trainable parameters", labels, {"": [Spread(n / 1e6, None) for n in counts]}, "millions")
+    return Chart("parameters", "While the last task is learned, with the router if there is one.", figure)

@@ -1,0 +1,101 @@
+"""A table, and how it is written as Markdown, LaTeX and CSV. Text stays text in each."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean, stdev
+
+
+@dataclass(frozen=True)
+class Spread:
+    """A mean over runs, with their sample standard deviation if there are several."""
+
+    mean: float
+    sd: float | None
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Spread | None":
+        """`None` unless every run has the figure: a mean over some of them would pass for one over all."""
+        given = list(values)
+        known = [value for value in given if value is not None]
+        if not known or len(known) < len(given):
+            return None
+        return cls(fmean(known), stdev(known) if len(known) > 1 else None)
+
+
+Cell = str | int | float | Spread | None
+
+
+@dataclass
+class Table:
+    name: str  # of its files
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[Cell]]
+
+
+def cell_text(cell: Cell) -> str:
+    if isinstance(cell, Spread):
+        return cell_text(cell.mean) + ("" if cell.sd is None else f" ± {cell.sd:.2f}")
+    if isinstance(cell, float):
+        return f"{round(cell, 2) + 0.0:.2f}"  # adding 0.0 turns -0.0 into 0.0
+    return "-" if cell is None else str(cell)
+
+
+def _markdown_text(text: str) -> str:
+    return re.sub(r"[\\`*\[\]<>|#~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def to_markdown(table: Table) -> str:
+    rows = [[_markdown_text(cell_text(cell)) for cell in row] for row in (table.header, *table.rows)]
+    rows.insert(1, [":--", *["--:"] * (len(table.header) - 1)])
+    body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return f"## {_markdown_text(table.title)}\n\n{body}\n\n{_markdown_text(table.caption)}\n"
+
+
+_LATEX = str.maketrans(
+    {mark: f"\\{mark}" for mark in "&%$#_{}"}
+    | {mark: f"{{{mark}}}" for mark in "[]*"}  # right after a line's end, these would be taken as its options
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "\n": " "}
+)
+
+
+def to_latex(table: Table) -> str:
+    def line(row: Iterable[Cell]) -> str:
+        texts = (re.sub(r"^-(?=\d)", "$-$", cell_text(cell).translate(_LATEX)) for cell in row)
+        return " & ".join(texts) + r" \\"
+
+    return "\n".join(
+        [
+            "% Needs the packages booktabs and adjustbox.",
+            r"\begin{table*}",
+            r"\centering",
+            rf"\caption{{{f'{table.title}. {table.caption}'.translate(_LATEX)}}}",
+            r"\begin{adjustbox}{max width=\textwidth}",
+            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),
+            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}", ""),
+        ]
+    )
+
+
+def _csv_cell(cell: Cell) -> str:
+    if isinstance(cell, str):  # a spreadsheet would run these as formulas
+        return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+    return "" if cell is None else cell_text(cell.mean if isinstance(cell, Spread) else cell)
+
+
+def to_csv(table: Table) -> str:
+    """One number per cell. Standard deviations get columns of their own, at the end."""
+    sds = [[cell.sd if isinstance(cell, Spread) else None for cell in row] for row in table.rows]
+    spread = [column for column in range(len(table.header)) if any(row[column] is not None for row in sds)]
+    file = io.StringIO()
+    writer = csv.writer(file)
+    writer.writerow(map(_csv_cell, [*table.header, *(f"{table.header[column]} sd" for column in spread)]))
+    for row, row_sds in zip(table.rows, sds, strict=True):
+        writer.writerow(map(_csv_cell, [*row, *(row_sds[column] for column in spread)]))
+    return file.getvalue()

@@ -1,0 +1,58 @@
+"""Writes the tables, the figures and the page that holds them all."""
+
+import base64
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from lavis_cl.files import replacing
+from lavis_cl.reports import plots
+from lavis_cl.reports.comparison import Comparison, Entry, compare
+from lavis_cl.reports.examples import galleries
+from lavis_cl.reports.figures import charts
+from lavis_cl.reports.markup import cell_text, to_csv, to_latex, to_markdown
+from lavis_cl.reports.tables import tables
+
+logger = logging.getLogger(__name__)
+
+
+def write_report(locations: Sequence[Path], out: Path) -> str:
+    """Returns the main tables as Markdown."""
+    runs = {run.path.resolve(): run for run in map(Entry.finished, locations)}
+    comparisons = compare(list(runs.values()))
+    for remark in dict.fromkeys(remark for comparison in comparisons for remark in comparison.remarks):
+        logger.warning(remark)
+
+    files: dict[str, bytes] = {}
+    sections = [_section(c, f"-{number}" if number > 1 else "", files) for number, c in enumerate(comparisons, 1)]
+    pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    pages.filters |= {"cell_text": cell_text, "base64": lambda data: base64.b64encode(data).decode()}
+    template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
+    files["index.html"] = template.render(sections=sections).encode()
+    for name, content in files.items():
+        with replacing(out / name) as temporary:
+            temporary.write_bytes(content)
+    return "\n".join(to_markdown(section["tables"][0]) for section in sections)
+
+
+def _section(comparison: Comparison, suffix: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Adds the comparison's tables and figures to `files`, and returns its part of the page."""
+    made = tables(comparison)
+    for table in made:
+        files[f"tables/{table.name}{suffix}.md"] = to_markdown(table).encode()
+        files[f"tables/{table.name}{suffix}.tex"] = to_latex(table).encode()
+        files[f"tables/{table.name}{suffix}.csv"] = to_csv(table).encode("utf-8-sig")  # the mark is for Excel
+    pictures = []
+    with plots.style():
+        for chart in charts(comparison):
+            name = re.sub(r"[^a-z0-9_]+", "-", chart.name.lower())[:80].strip("-") + suffix
+            if f"figures/{name}.png" in files:  # long labels can shorten to the same name
+                name += f".{len(pictures)}"
+            for format in ("png", "pdf"):
+                files[f"figures/{name}.{format}"] = plots.encode(chart.figure, format)
+            pictures.append((name, chart.caption, files[f"figures/{name}.png"]))
+    return {"comparison": comparison, "tables": made, "pictures": pictures, "galleries": list(galleries(comparison))}

@@ -1,0 +1,28 @@
+"""A run's results under another scorer, from its stored predictions."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from lavis_cl.errors import UserError
+from lavis_cl.metrics.answers import fewest_references
+from lavis_cl.metrics.tally import ZERO_SHOT, score_stage, tally
+from lavis_cl.reports.stored import StoredRun
+
+
+def rescore(run: StoredRun, scorer: str, out: Path) -> dict[str, Any]:
+    """Writes a folder that `report` takes as it takes the run's own. Compositional tests keep their scorers."""
+    copy = StoredRun(out)
+    if copy.results_file.exists() and ("rescored_from" not in copy.results or out.samefile(run.path)):
+        raise UserError(f"{out} holds results already; choose another --out")
+    results = run.results | {"scorer": scorer, "rescored_from": str(run.path)}
+    stages = {stage: score_stage(stage, run.predictions(stage), results) for stage in results["stages"]}
+    if min(len(p.references) for p in stages[ZERO_SHOT]) < (needed := fewest_references(scorer)):
+        raise UserError(f"the scorer '{scorer}' needs {needed} answers per question, and {run.path} has fewer")
+    results |= tally(stages, results)
+    for stage, predictions in stages.items():
+        copy.write_predictions(stage, predictions)
+    if (run.path / "thumbnails").is_dir():
+        shutil.copytree(run.path / "thumbnails", out / "thumbnails", dirs_exist_ok=True)
+    copy.write_results(results)
+    return results

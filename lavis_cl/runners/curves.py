@@ -1,0 +1,32 @@
+"""Training curves for TensorBoard."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from lavis.common.dist_utils import is_main_process
+
+
+class Curves:
+    """Steps count on across tasks. Without a folder, and on other ranks than the first, nothing is written."""
+
+    def __init__(self, folder: Path | None, steps_done: int) -> None:
+        self._step = steps_done
+        self._writer = None
+        if folder and is_main_process():
+            from torch.utils.tensorboard import SummaryWriter  # slow to import
+
+            # Hides what an interrupted run logged of the task that now starts over.
+            self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
+
+    def after_step(self, loss: float, learning_rate: float) -> None:
+        self._step += 1
+        self.record({"train/loss": loss, "train/learning_rate": learning_rate})
+
+    def record(self, values: Mapping[str, float]) -> None:
+        if self._writer:
+            for tag, value in values.items():
+                self._writer.add_scalar(tag, value, self._step)
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
