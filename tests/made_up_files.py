@@ -2,7 +2,18 @@
 
 import json
 
+from lavis.common.registry import registry
+from omegaconf import OmegaConf
 from PIL import Image
+
+
+def builder(name, root, **settings):
+    return registry.get_builder_class(name)(OmegaConf.create({"data_type": "images", "root": str(root), **settings}))
+
+
+def write_json(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(content))
 
 
 def write_photo(path, shade):

@@ -1,3 +1,4 @@
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -54,6 +55,12 @@ def refused(capsys, tmp_path, monkeypatch):
         ("model.pretrained=/no/such.pth", "/no/such.pth does not exist"),
         ("model.checkpoint=nowhere", "no checkpoint in nowhere"),
         ("run.seed", "key=value"),
+        ("run.max_grad_norm=.inf", "must be a finite number"),
+        ("model.image_size=70", "multiple of the patch size"),
+        ("model.vit_config.dept=1", "did you mean 'model.vit_config.depth'?"),
+        ("datasets.scenes.vis_processor.train.name=blip_caption", "not an image processor"),
+        ("datasets.scenes.answers=disjunct", "one of original, disjoint"),
+        ("datasets.scenes.scorer=vqa", "needs 4 answers per question"),
     ],
 )
 def test_a_bad_setting_gets_one_line(refused, option, message):
@@ -82,8 +89,12 @@ def test_choosing_a_model_type_chooses_its_defaults():
 @pytest.mark.parametrize("project", PROJECTS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_every_project_is_valid_and_has_no_augmentation(project, tmp_path):
     name = project.parent.name
+    for split in ("train", "test"):
+        (tmp_path / f"{split}.csv").write_text(f"image,question,answer,task\n{split}.jpg,Why?,rain,cause")
+    write_gqa(tmp_path, train={}, test={})
     config = ContinualConfig(project, [] if name == "scenes" else [f"datasets.{name}.root={tmp_path}"])
     assert {processor["name"] for processor in config.image_processors.values()} == {"blip_image_eval"}
+    assert config.builder.settings.answers == ("disjoint" if name.startswith("uco") else "original")
 
 
 def test_the_papers_project_takes_80_samples_a_step_on_any_number_of_gpus(tmp_path):
@@ -96,16 +107,17 @@ def test_prepare_prints_the_counts(capsys, tmp_path):
     assert ["location", "25", "7", "7"] in [line.split() for line in capsys.readouterr().out.splitlines()]
 
 
-def test_quickstart_is_the_scenes_project_and_prints_the_matrix(capsys, finished_run):
+def test_quickstart_is_the_scenes_project_and_prints_the_matrix(capsys, finished_run, tmp_path):
+    finished_run = shutil.copytree(finished_run, tmp_path / "run")
     assert QUICKSTART.read_text() == PROJECT.read_text()
     assert main(["quickstart", "--options", *options(finished_run)]) == 0
     output = capsys.readouterr().out
     last_row = next(line for line in output.splitlines() if line.startswith("after shape"))
     assert [float(cell) for cell in last_row.split()[2:5]] == results(finished_run)["matrix"][2]
-    assert "Synthetic" in output
+    assert "Synthetic" in output and (finished_run / "report/index.html").is_file()
 
 
 def test_importing_registers_everything_with_lavis():
     assert {"blip2_t5_cl", "blip_vqa_cl", "blip2_t5"} <= set(registry.list_models())
-    assert {"scenes", "vqacl", "uco_gqa"} <= set(registry.list_datasets())
+    assert {"scenes", "vqacl", "uco_gqa", "uco_vqa", "custom"} <= set(registry.list_datasets())
     assert registry.get_task_class("continual_vqa") and registry.get_runner_class("runner_continual")

@@ -41,11 +41,13 @@ class DualMoESettings:
     router_width: int = 128
     router_steps: int = 500
     router_lr: float = 3e-3
+    router_splice: int = 0
 
     def __post_init__(self) -> None:
         require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
         require_positive(self, "fusion_max_images", "question_lr_scale", "answer_table_size")
         require_positive(self, "router_width", "router_steps", "router_lr")
+        require(self.router_splice >= 0, "router_splice must not be negative")
 
 
 def vqa(expert: int) -> str:
@@ -95,9 +97,8 @@ class DualMoE(Method):
         self._report = {"generated_questions": reports, "examples": shown}
         if self.newest:
             router_questions.append([record.question for record in task.records])
-            task.fit(
-                self.router, self.router.losses(router_questions, self.settings.router_steps), self.settings.router_lr
-            )
+            losses = self.router.losses(router_questions, self.settings.router_steps, self.settings.router_splice)
+            task.fit(self.router, losses, self.settings.router_lr)
         self.backbone.adapters.train_only(vqa(self.newest), vqg(self.newest))
         return [*task.records, *fused]
 

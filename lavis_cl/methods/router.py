@@ -53,10 +53,24 @@ class LstmRouter(nn.Module):
     def route(self, questions: Sequence[str]) -> list[int]:
         return self(questions).argmax(1).tolist()
 
-    def losses(self, questions_by_expert: Sequence[Sequence[str]], steps: int) -> Iterator[Tensor]:
+    def losses(self, questions_by_expert: Sequence[Sequence[str]], steps: int, splice: int = 0) -> Iterator[Tensor]:
         """Cross-entropy on `steps` batches that draw the experts evenly, however many questions each has."""
         experts = [expert for expert, questions in enumerate(questions_by_expert) if questions]
         for _ in range(steps):
             labels = random.choices(experts, k=BATCH_SIZE)
-            logits = self([random.choice(questions_by_expert[label]) for label in labels])
+            batch = [random.choice(questions_by_expert[label]) for label in labels]
+            if splice:
+                batch = [spliced(question, random.choice(questions_by_expert[-1]), splice) for question in batch]
+            logits = self(batch)
             yield F.cross_entropy(logits, torch.tensor(labels, device=logits.device))
+
+
+def spliced(question: str, real: str, most: int) -> str:
+    """Inserts a run of up to `most` words from a real question, and spares both openings, which tell the task.
+
+    Generated questions are plainer than real ones, so the router would else send all that is wordy to the newest task.
+    """
+    own, other = words(question), words(real)
+    run = other[max(2, random.randrange(len(other) or 1)) :][: random.randint(0, most)]
+    place = random.randint(min(3, len(own)), len(own))
+    return " ".join([*own[:place], *run, *own[place:]])

@@ -11,6 +11,8 @@ model:
 datasets:
   uco_gqa:
     root: ???
+    answers: disjoint
+    split: standard
 
 run:
   output_dir: output/uco_gqa/blip

@@ -9,11 +9,16 @@ model:
     name: dual_moe
     fusion_max_images: 48
     question_decoding: {num_beams: 1, temperature: 0.8, max_new_tokens: 20}
-    question_lr_scale: 4.0
+    question_lr_scale: 2.5
+    router_width: 64
+    router_steps: 150
+    router_lr: 0.01
+    router_splice: 6
 
 datasets:
   uco_gqa:
     root: ???
+    answers: disjoint
     max_train_per_task: 144
     max_test_per_task: 100
 
@@ -22,4 +27,4 @@ run:
   max_epoch: 2
   batch_size_train: 8
   batch_size_eval: 32
-  init_lr: 3.0e-4
+  init_lr: 5.0e-4

@@ -7,20 +7,24 @@ model:
   decoding: {num_beams: 1}
   method:
     name: dual_moe
-    fusion_max_images: 48
+    fusion_max_images: 40
     question_decoding: {num_beams: 1, temperature: 0.8, max_new_tokens: 20}
-    question_lr_scale: 4.0
+    question_lr_scale: 6.0
+    router_width: 64
+    router_steps: 150
+    router_lr: 0.01
+    router_splice: 6
 
 datasets:
   vqacl:
     root: ???
     image_filter: false
-    max_train_per_task: 96
-    max_test_per_task: 50
+    max_train_per_task: 80
+    max_test_per_task: 40
 
 run:
   output_dir: output/vqacl/blip_cpu
   max_epoch: 2
   batch_size_train: 8
   batch_size_eval: 32
-  init_lr: 3.0e-4
+  init_lr: 2.0e-4

@@ -1,3 +1,4 @@
+import shutil
 from unittest.mock import patch
 
 import pytest
@@ -6,10 +7,12 @@ from accelerate import init_empty_weights
 from lavis.models import eva_vit
 from lavis.models.blip2_models import blip2_t5 as lavis_blip2_t5
 from omegaconf import OmegaConf
+from safetensors.torch import load_file, save_file
 
 from lavis_cl.backbones import blip2_t5
 from lavis_cl.backbones.adapters import Adapters
 from lavis_cl.backbones.base import Decoding
+from lavis_cl.errors import UserError
 from lavis_cl.models import Blip2T5CL
 from tests.lavis_models import TINY_T5, blip2_without_downloads, build
 from tests.tiny_runs import adapter, tensors, train
@@ -92,6 +95,15 @@ def test_full_size_names_and_shapes_equal_lavis(model_type, tmp_path):
     adapters = Adapters(ours, ours.adapter_layers(), ours.settings.lora)
     adapters.add("vqa")
     assert sum(parameter.numel() for parameter in adapters.parameters("vqa").values()) == 9_437_184
+
+
+@pytest.mark.parametrize("name", ["lm_head.weight", "shared.weight", "encoder.block.1.layer.0.SelfAttention.q.weight"])
+def test_a_missing_t5_tensor_is_refused(tmp_path, name):
+    shutil.copytree(TINY_T5, tmp_path, dirs_exist_ok=True)
+    kept = {k: v for k, v in load_file(TINY_T5 / "model.safetensors").items() if k != name and "embed_tokens" not in k}
+    save_file(kept, tmp_path / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(UserError, match=f"lacks {name}"):
+        build({"arch": "blip2_t5_cl", "model_type": "tiny"}, t5_model=str(tmp_path))
 
 
 @pytest.mark.full_size

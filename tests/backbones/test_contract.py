@@ -117,3 +117,16 @@ def test_a_missing_or_misshapen_tensor_is_refused(section, tmp_path):
         torch.save({"model": damaged}, tmp_path / "damaged.pth")
         with pytest.raises(UserError, match=name):
             build(section, pretrained=str(tmp_path / "damaged.pth"))
+
+
+@pytest.mark.parametrize("name", ["page.pth", "page.safetensors"])
+def test_a_failed_download_is_named(section, tmp_path, name):
+    (tmp_path / name).write_text("<html>Not found</html>")
+    with pytest.raises(UserError, match=f"{name} is damaged"):
+        build(section, pretrained=str(tmp_path / name))
+
+
+def test_answers_that_cannot_be_written_are_found(model):
+    long = "q z " * 20
+    lost = ["猫"] if model.settings.arch == "blip_vqa_cl" else []  # the other tokenizer works on bytes
+    assert model.backbone.unwritable({"Red", "007", "猫", long}) == [long, *lost]

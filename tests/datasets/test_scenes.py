@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from lavis_cl.datasets.scenes.builder import ScenesBuilder
 from lavis_cl.datasets.scenes.questions import TASKS, ask, ask_composed
 from lavis_cl.datasets.scenes.world import CELL, COLORS, PLACES, SHAPES, draw_scene, render
+from lavis_cl.datasets.selection import SPLITS
 from recipes.tiny import corpus
 
 seeds = st.integers(0, 10**6)
@@ -53,18 +54,19 @@ def test_no_layout_is_shared_by_pretraining_and_the_splits():
     builder = ScenesBuilder()
     records = list(builder.read_records())
     for split in ("train", "val", "test"):
-        layouts.append({builder._scenes[record.image].layout for name, record in records if name == split})
+        layouts.append({builder.images[record.image].layout for name, record in records if name == split})
     assert len(set().union(*layouts)) == sum(map(len, layouts))
 
 
 def test_compositional_questions_are_never_trained_on():
     records = list(ScenesBuilder().read_records())
-    composed = {record.question for _, record in records if record.combines}
+    composed = {record.question for record in ScenesBuilder().read_compositional("test")["composed"].records}
     assert composed and not composed & {record.question for split, record in records if split == "train"}
 
 
 def test_the_benchmark_is_fixed():
     """Published numbers depend on these very questions and scenes."""
     builder = ScenesBuilder()
-    rows = [(r.id, r.question, r.answers, builder.image_stamp(r.image)) for _, r in builder.read_records()]
+    records = (r for split in SPLITS for r in builder._ask(split) if split != "train" or not r.combines)
+    rows = [(r.id, r.question, r.answers, builder.images.stamp(r.image)) for r in records]
     assert hashlib.sha256(repr(rows).encode()).hexdigest()[:16] == "384a702e341068ef"

@@ -1,29 +1,23 @@
-import io
 import json
 
 import pytest
 import webdataset
-from omegaconf import OmegaConf
-from PIL import Image
 
-from lavis_cl.datasets.images import decode_image
-from lavis_cl.datasets.uco_gqa import UCoGQABuilder
 from lavis_cl.errors import UserError
-from tests.made_up_files import gqa_entry, write_gqa, write_photo
+from tests.made_up_files import builder, gqa_entry, write_gqa, write_photo
 
 TRAIN = {str(n): gqa_entry(f"i{n // 2}", question=f"¿Qué color tiene el nº {n}?") for n in range(10)}
 
 
 @pytest.fixture
 def root(tmp_path):
-    write_gqa(tmp_path, train=TRAIN, test={})
+    write_gqa(tmp_path, train=TRAIN, test={"99": gqa_entry("n")})
     return tmp_path
 
 
 def build(root):
     settings = {"task_order": ["color"], "val_fraction": 0, "images_per_shard": 2, "cache_dir": str(root / "cache")}
-    builder = UCoGQABuilder(OmegaConf.create({"data_type": "images", "root": str(root), **settings}))
-    return builder.build_datasets(["train"]).splits["train"]["color"]
+    return builder("uco_gqa", root, **settings).build_datasets().splits["train"]["color"]
 
 
 def test_any_webdataset_reader_gets_the_original_bytes_with_all_their_questions(root):
@@ -73,21 +67,3 @@ def test_a_missing_or_broken_image_is_named_and_leaves_no_shards(root):
     (root / "images/i3.jpg").unlink()
     with pytest.raises(UserError, match=r"i3\.jpg is missing"):
         build(root)
-
-
-def encoded(image, format, **options):
-    file = io.BytesIO()
-    image.save(file, format, **options)
-    return file.getvalue()
-
-
-def test_images_are_decoded_as_a_viewer_shows_them():
-    sideways = Image.Exif()
-    sideways[0x0112] = 6
-    assert decode_image(encoded(Image.new("L", (40, 20)), "JPEG", exif=sideways), "").size == (20, 40)
-    assert decode_image(encoded(Image.new("RGBA", (4, 4), (0, 0, 0, 0)), "PNG"), "").getpixel((0, 0)) == (255, 255, 255)
-    assert decode_image(encoded(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "JPEG"), "").getpixel((0, 0)) == (
-        255,
-        0,
-        0,
-    )

@@ -1,9 +1,8 @@
 import pytest
-from omegaconf import OmegaConf
 
 from lavis_cl.datasets.uco_gqa import UCoGQABuilder
 from lavis_cl.errors import UserError
-from tests.made_up_files import gqa_entry, write_gqa
+from tests.made_up_files import builder, gqa_entry, write_gqa, write_json
 
 TRAIN = {f"0{n}": gqa_entry(str(n // 2)) for n in range(80)}
 TEST = {
@@ -13,8 +12,8 @@ TEST = {
 }
 
 
-def select(root, **settings):
-    return UCoGQABuilder(OmegaConf.create({"data_type": "images", "root": str(root), **settings})).select_records()
+def select(root, eval_split="test", **settings):
+    return builder("uco_gqa", root, **settings).select(eval_split).records
 
 
 def test_official_files(tmp_path):
@@ -30,9 +29,10 @@ def test_official_files(tmp_path):
 
 def test_without_a_validation_file_whole_images_are_held_out(tmp_path):
     write_gqa(tmp_path, train=TRAIN, test=TEST)
-    records = select(tmp_path, val_fraction=0.25)
+    records = select(tmp_path, "val", val_fraction=0.25)
     train, val = ({record.image for record in records[split, "color"]} for split in ("train", "val"))
     assert not train & val and len(train | val) == 40 and 4 <= len(val) <= 16
+    assert len(select(tmp_path, "test", val_fraction=0.25)["train", "color"]) == 80
 
 
 def test_a_cap_keeps_the_same_records_whatever_the_order_of_the_file(tmp_path):
@@ -58,6 +58,59 @@ def test_files_saved_on_windows_read_the_same(tmp_path, encoding):
 
 @pytest.mark.real_data
 def test_counts_of_the_real_sample(real_data):
-    records = select(real_data / "gqa", val_fraction=0)
+    records = select(real_data / "gqa")
     assert [len(records["train", task]) for task in UCoGQABuilder.TASKS] == [154, 157, 110, 134, 304, 167, 1617]
     assert [len(records["test", task]) for task in UCoGQABuilder.TASKS] == [62, 65, 55, 61, 146, 82, 720]
+    assert len(builder("uco_gqa", real_data / "gqa").select().compositional["no_task"].records) == 721
+
+
+@pytest.mark.real_data
+def test_the_real_shifted_test_is_part_of_the_standard_one(real_data):
+    standard, shifted = (
+        select(real_data / "gqa", split=split, answers="disjoint") for split in ("standard", "shifted")
+    )
+    for task in UCoGQABuilder.TASKS:
+        assert set() < set(shifted["test", task]) < set(standard["test", task])
+        assert shifted["train", task] == standard["train", task]
+
+
+def test_lavis_lists_give_the_same_records(tmp_path):
+    write_gqa(tmp_path / "official", train_balanced=TRAIN, testdev_balanced=TEST)
+    for name, entries in (("train", TRAIN), ("testdev", TEST)):
+        listed = [entry | {"question_id": id, "image": f"{entry['imageId']}.jpg"} for id, entry in entries.items()]
+        write_json(tmp_path / f"lavis/annotations/{name}_balanced_questions.json", listed)
+    assert select(tmp_path / "lavis") == select(tmp_path / "official")
+
+
+def test_the_shifted_split_never_validates_on_the_file_that_its_test_comes_from(tmp_path):
+    val = {"7": gqa_entry("500"), "8": gqa_entry("501")}
+    write_gqa(tmp_path, train_balanced=TRAIN, val_balanced=val)
+    write_json(tmp_path / "ood_val_tail.json", {"7": val["7"]})
+    records = select(tmp_path, "val", split="shifted")
+    assert [record.id for record in records["test", "color"]] == ["7"]
+    assert set() < {record.id for record in records["val", "color"]} < set(TRAIN)
+
+
+def test_questions_in_no_task_are_a_compositional_test(tmp_path):
+    write_gqa(tmp_path, train=TRAIN | {"99": gqa_entry("0", "existOr")}, test=TEST)
+    assert [r.id for r in builder("uco_gqa", tmp_path).select().compositional["no_task"].records] == ["900"]
+
+
+def test_named_orders_hold_the_same_tasks_with_the_same_answers(tmp_path):
+    write_gqa(tmp_path, train=TRAIN, test=TEST)
+    orders = [builder("uco_gqa", tmp_path, task_order=f"order{n}", answers="disjoint") for n in (1, 2, 3)]
+    assert [order.tasks[:2] for order in orders] == [
+        ["action", "material"],
+        ["relation", "position"],
+        ["relation", "material"],
+    ]
+    assert {tuple(sorted(order.tasks)) for order in orders} == {tuple(sorted(UCoGQABuilder.TASKS))}
+    assert {order.select().records["train", "color"][0].target for order in orders} == {"this is blue"}
+    with pytest.raises(UserError, match="order1, order2, order3"):
+        builder("uco_gqa", tmp_path, task_order="order4")
+
+
+def test_answers_that_collide_after_normalisation_are_refused(tmp_path):
+    write_gqa(tmp_path, train=TRAIN, test=TEST)
+    with pytest.raises(UserError, match="'color' and 'relation' share the answer"):
+        select(tmp_path, answers="disjoint", answer_prefixes=["p", "q", "r", "s", "Dont", "t", "the don't"])

@@ -1,11 +1,14 @@
+import gzip
 import json
 
 import pytest
-from omegaconf import OmegaConf
 
-from lavis_cl.datasets.vqacl import VQACLBuilder, task_of
+from lavis_cl.cli import main
+from lavis_cl.datasets.vqa_types import type_from_text, vqacl_task
+from lavis_cl.datasets.vqacl import VQACLBuilder
 from lavis_cl.errors import UserError
-from tests.made_up_files import write_vqa
+from tests.made_up_files import builder, gqa_entry, write_json, write_vqa
+from tests.tiny_runs import CHECKOUT
 
 ROWS = [
     (1, "train", "what color is the", "What color is the kite?", ["red"] * 3 + ["pink"] * 7),
@@ -16,8 +19,8 @@ ROWS = [
 ]
 
 
-def select(root, **settings):
-    return VQACLBuilder(OmegaConf.create({"data_type": "images", "root": str(root), **settings})).select_records()
+def select(root, eval_split="test", **settings):
+    return builder("vqacl", root, **settings).select(eval_split).records
 
 
 def test_tasks_and_splits(tmp_path):
@@ -43,7 +46,7 @@ def test_the_image_filter_keeps_mapped_categories_below_80(tmp_path):
     [
         ("v2_mscoco_val2014_annotations.json", '{"annotations": []}', "has no annotation"),
         ("v2_OpenEnded_mscoco_val2014_questions.json", '{"questions": []}', "is not in"),
-        ("v2_OpenEnded_mscoco_val2014_questions.json", "[]", "not a VQA v2 question file"),
+        ("v2_OpenEnded_mscoco_val2014_questions.json", "[1]", "not a VQA v2 question file"),
         ("dataset_coco.json", '{"images": []}', "image 1 of question 1000"),
         ("dataset_coco.json", '{"images": [', "not valid JSON"),
     ],
@@ -76,5 +79,91 @@ def test_every_question_of_the_official_partitions_gets_its_task(real_data):
     paths = list(real_data.glob("vqacl/Partition_Q/*.json"))
     assert paths
     for path in paths:
-        tasks = {task_of(record["question_type"], record["sent"]) for record in json.loads(path.read_text())}
+        tasks = {vqacl_task(record["question_type"], record["sent"]) for record in json.loads(path.read_text())}
         assert tasks == {path.stem.rpartition("_")[2]}
+
+
+def partition_record(id, image, answers=None, label=None):
+    record = {"question_id": id, "img_id": f"COCO_val2014_{image:012d}", "sent": "Why?", "question_type": "why"}
+    given = {"answers": [{"answer": a, "answer_id": n} for n, a in enumerate(answers)]} if answers else {}
+    return record | {"label": label or {}} | given
+
+
+def test_official_partitions_are_preferred_and_keep_their_own_tasks(tmp_path):
+    write_vqa(tmp_path, ROWS)
+    train = [partition_record(1, 7, label={"fun": 0.3, "rain": 1}), partition_record(2, 7)]
+    write_json(tmp_path / "Partition_Q/karpathy_train_q_color.json", train)
+    write_json(tmp_path / "Partition_Q/karpathy_test_q_color.json", [partition_record(3, 8, ["sun"] * 10)])
+    records = select(tmp_path, image_filter=False)
+    assert {key: [(r.id, r.image, r.target) for r in group] for key, group in records.items()} == {
+        ("train", "color"): [("1", "val2014/COCO_val2014_000000000007.jpg", "rain")],
+        ("test", "color"): [("3", "val2014/COCO_val2014_000000000008.jpg", "sun")],
+    }
+    assert not builder("vqacl", tmp_path).about("test")["reconstruction"]
+    assert builder("vqacl", tmp_path, source="vqa_v2").about("test")["reconstruction"]
+
+
+def as_lavis_lists(source, target):
+    for part in ("train", "val"):
+        questions = json.loads((source / f"v2_OpenEnded_mscoco_{part}2014_questions.json").read_text())["questions"]
+        annotations = json.loads((source / f"v2_mscoco_{part}2014_annotations.json").read_text())["annotations"]
+        answers = {a["question_id"]: [answer["answer"] for answer in a["answers"]] for a in annotations}
+        entries = [
+            {
+                "question_id": q["question_id"],
+                "question": q["question"],
+                "answer": answers[q["question_id"]],
+                "image": f"{part}2014/COCO_{part}2014_{q['image_id']:012d}.jpg",
+                "dataset": "vqa",
+            }
+            for q in questions
+        ]
+        write_json(target / f"annotations/vqa_{part}.json", entries)
+    (target / "dataset_coco.json").write_bytes((source / "dataset_coco.json").read_bytes())
+
+
+def test_lavis_lists_give_the_same_records(tmp_path):
+    write_vqa(tmp_path / "official", ROWS)
+    as_lavis_lists(tmp_path / "official", tmp_path / "lavis")
+    assert select(tmp_path / "lavis", image_filter=False) == select(tmp_path / "official", image_filter=False)
+    assert "derived from the text" in builder("vqacl", tmp_path / "lavis").about("test")["note"]
+
+
+@pytest.mark.real_data
+def test_the_real_sample_as_lavis_lists_gives_the_same_records(real_data, tmp_path):
+    as_lavis_lists(real_data / "vqa", tmp_path)
+    assert select(tmp_path, image_filter=False) == select(real_data / "vqa", image_filter=False)
+
+
+@pytest.mark.real_data
+def test_types_derived_from_the_text_are_the_official_ones(real_data):
+    lines = [
+        line
+        for path in real_data.glob("questions_only/*.gz")
+        for line in gzip.decompress(path.read_bytes()).splitlines()
+    ]
+    records = list(map(json.loads, lines))
+    assert records and all(type_from_text(record["question"]) == record["question_type"] for record in records)
+
+
+@pytest.mark.real_data
+def test_the_official_partitions_give_the_published_counts(real_data, capsys):
+    project, root = CHECKOUT / "projects/vqacl/blip2_flant5xl.yaml", f"datasets.vqacl.root={real_data}/vqacl"
+    assert main(["prepare", "--cfg-path", str(project), "--counts-only", "--options", root]) == 0
+    rows = {cells[0]: cells[-2:] for cells in map(str.split, capsys.readouterr().out.splitlines())}
+    expected = {"location": 611, "commonsense": 1100, "count": 2658, "action": 1373, "type": 1089, "causal": 200}
+    assert {task: rows[task] for task in expected} == {task: [str(n)] * 2 for task, n in expected.items()}
+
+
+def test_coco_gqa_is_every_gqa_question_about_a_test_image(tmp_path):
+    write_vqa(tmp_path, ROWS)
+    links = [{"image_id": 40, "coco_id": 4}, {"id": 10, "coco_id": 1}, {"image_id": 4, "coco_id": None}]
+    write_json(tmp_path / "image_data.json", links)
+    questions = {"01": gqa_entry("40", balanced=False), "02": gqa_entry("10"), "03": gqa_entry("4")}
+    write_json(tmp_path / "gqa.json", questions)
+    chosen = builder("vqacl", tmp_path, image_filter=False, coco_gqa_files=["gqa.json"])
+    test = chosen.select().compositional["coco_gqa"]
+    assert [(r.id, r.image) for r in test.records] == [("01", "val2014/COCO_val2014_000000000004.jpg")]
+    assert test.scorer == "gqa"
+    with pytest.raises(UserError, match="about a val image"):
+        chosen.select("val")

@@ -58,7 +58,7 @@ def test_without_fusion_each_expert_equals_sequential_fine_tuning(tmp_path):
 
 
 def test_a_perfect_router_forgets_nothing(tmp_path):
-    records = config(tmp_path).builder.select_records()
+    records = config(tmp_path).builder.select().records
     task_of = {r.question: TASKS.index(r.task) for group in records.values() for r in group if r.task in TASKS}
     with patch.object(LstmRouter, "route", lambda _, questions: [task_of.get(q, 0) for q in questions]):
         outcome = train(tmp_path)
@@ -167,7 +167,7 @@ def test_the_router_learns_old_tasks_from_all_generated_questions_and_no_real_on
     *old, current = losses.call_args.args[1]
     reports = outcome["training"][2]["generated_questions"]
     assert [len(questions) for questions in old] == [report["well_formed"] for report in reports.values()]
-    assert sorted(current) == sorted(r.question for r in config(tmp_path).builder.select_records()["train", "shape"])
+    assert sorted(current) == sorted(r.question for r in config(tmp_path).builder.select().records["train", "shape"])
     assert outcome["router_accuracy"] > 90
 
 

@@ -4,7 +4,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from lavis_cl.methods.router import LstmRouter
+from lavis_cl.methods.router import LstmRouter, spliced, words
 
 
 @pytest.fixture
@@ -41,3 +41,13 @@ def test_experts_are_drawn_evenly(router):
         list(router.losses([["rare"], ["common"] * 1000], steps=20))
     drawn = Counter(question for call in forward.call_args_list for question in call.args[0])
     assert drawn["rare"] / drawn.total() == pytest.approx(0.5, abs=0.05)
+
+
+def test_splicing_keeps_the_question_and_its_opening_and_adds_a_run_of_real_words():
+    outcomes = {spliced("Is the man tall?", "On which side is it?", 2) for _ in range(300)}
+    runs = ("", "side ", "side is ", "is ", "is it ", "it ")
+    assert outcomes == {f"is the man {r}tall" for r in runs} | {f"is the man tall {r}".strip() for r in runs}
+
+
+def test_scripts_without_spaces_are_split_into_characters():
+    assert words("这是 what颜色?") == ["这", "是", "what", "颜", "色"]

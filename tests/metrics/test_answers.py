@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from lavis.common.vqa_tools.vqa_eval import VQAEval
 
-from lavis_cl.metrics.answers import gqa_accuracy, vqa_accuracy
+from lavis_cl.metrics.answers import SCORERS, official_vqa_accuracy, vqa_accuracy
 
 
 def lavis_scores(pairs):
@@ -35,19 +35,19 @@ def test_leave_one_out(matches, score):
 
 
 @pytest.mark.parametrize(
-    ("prediction", "references", "score"),
+    ("prediction", "references", "official", "lavis"),
     [
-        ("Yes", ["yes"] * 10, 1),
-        ("two", ["2"] * 10, 1),
-        ("none", ["none"] * 10, 0),
-        ("t-shirt", ["t-shirt"] * 10, 0),
-        ("t-shirt", ["t-shirt"] * 9 + ["shirt"], 1),
-        ("on the table", ["on the table"] * 4 + ["table"] * 6, 0),
-        ("1,000", ["1000"] * 9 + ["x"], 1),
+        ("Yes", ["yes"] * 10, 0, 1),
+        ("two", ["2"] * 10, 0, 1),
+        ("none", ["none"] * 10, 1, 0),
+        ("t-shirt", ["t-shirt"] * 10, 1, 0),
+        ("t-shirt", ["t-shirt"] * 9 + ["shirt"], 1, 1),
+        ("on the table", ["on the table"] * 4 + ["table"] * 6, 1, 0),
+        ("1,000", ["1000"] * 9 + ["x"], 1, 1),
     ],
 )
-def test_normalisation_is_that_of_lavis_and_vqacl(prediction, references, score):
-    assert vqa_accuracy(prediction, references) == score
+def test_where_the_two_vqa_evaluators_differ(prediction, references, official, lavis):
+    assert (official_vqa_accuracy(prediction, references), vqa_accuracy(prediction, references)) == (official, lavis)
 
 
 answers = st.lists(st.sampled_from(["a", "The", "two", "2", "dont", "-", ",", ".", " ", "\t", "x"]), max_size=3).map(
@@ -76,7 +76,23 @@ def test_agrees_with_lavis_on_the_official_partitions(real_data):
     assert [100 * vqa_accuracy(*pair) for pair in pairs] == pytest.approx(lavis_scores(pairs))
 
 
-def test_gqa_normalises_both_sides():
-    assert gqa_accuracy("T - shirt", ["t-shirt"]) == 1
-    assert gqa_accuracy("the sofa.", ["sofa"]) == 1
-    assert gqa_accuracy("couch", ["sofa"]) == 0
+@pytest.mark.parametrize(
+    ("prediction", "reference", "gqa", "gqa_official", "text"),
+    [
+        ("sofa", "sofa", 1, 1, 1),
+        ("couch", "sofa", 0, 0, 0),
+        ("T - shirt.", "t-shirt", 1, 0, 1),
+        ("the sofa", "sofa", 1, 0, 0),
+        ("0", "None", 1, 0, 0),
+        ("", "A", 1, 0, 0),
+        ("5", "-5", 1, 0, 0),
+        ("7", "007", 0, 0, 0),
+        ("红 色", "红色", 0, 0, 1),
+    ],
+)
+def test_scorers_of_a_single_reference(prediction, reference, gqa, gqa_official, text):
+    assert [SCORERS[name](prediction, [reference]) for name in ("gqa", "gqa_official", "text")] == [
+        gqa,
+        gqa_official,
+        text,
+    ]

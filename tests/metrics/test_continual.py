@@ -10,20 +10,21 @@ matrices = st.integers(2, 6).flatmap(
 
 
 def test_worked_example():
-    expected = {"ap": 51.667, "af": 12.5, "faa": 51.667, "caa": 50.556, "ffm": 15}
-    assert summarize([[50], [40, 60], [55, 30, 70]]) == pytest.approx(expected, abs=1e-3)
+    expected = {"ap": 51.667, "af": 12.5, "faa": 51.667, "caa": 50.556, "ffm": 15, "bwt": -12.5, "gain": 31.667}
+    assert summarize([[50], [40, 60], [55, 30, 70]], [10, 20, 30]) == pytest.approx(expected, abs=1e-3)
 
 
 def test_af_is_negative_when_an_old_task_improves():
-    metrics = summarize([[50], [54, 60]])
+    metrics = summarize([[50], [54, 60]], [0, 0])
     assert (metrics["af"], metrics["ffm"]) == (-4, 0)
 
 
 def test_one_task_has_no_forgetting_to_measure():
-    assert summarize([[42]]) == {"ap": 42, "af": None, "faa": 42, "caa": 42, "ffm": None}
+    assert summarize([[42]], [40]) == {"ap": 42, "af": None, "faa": 42, "caa": 42, "ffm": None, "bwt": None, "gain": 2}
 
 
 @given(matrices)
 def test_ffm_is_never_below_zero_or_af(matrix):
-    metrics = summarize(matrix)
+    metrics = summarize(matrix, matrix[-1])
     assert metrics["ffm"] >= max(0, metrics["af"]) - 1e-9
+    assert metrics["af"] >= -metrics["bwt"] - 1e-9

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from omegaconf import OmegaConf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
 from lavis_cl.errors import UserError
@@ -25,7 +26,7 @@ ONE_TASK = ("datasets.scenes.task_order=[count]", "model.method.name=vanilla", "
 def assert_same_run(first, second):
     assert same(tensors(first, 3), tensors(second, 3))
     assert predictions(first, "task_03") == predictions(second, "task_03")
-    for key in ("zero_shot", "matrix", "routing", "metrics", "compositional", "shuffled_images"):
+    for key in ("zero_shot", "matrix", "routing", "metrics", "compositional", "shuffled_images", "experts"):
         assert results(first)[key] == results(second)[key]
     assert [entry["task"] for entry in results(first)["training"]] == TASKS
 
@@ -42,9 +43,15 @@ def test_results_follow_from_the_stored_predictions(finished_run):
 
     assert stored["zero_shot"] == rescore("zero_shot", TASKS)
     assert stored["matrix"] == [rescore(f"task_{n:02d}", TASKS[:n]) for n in (1, 2, 3)]
-    assert [stored["compositional"]["accuracy"]] == rescore("task_03", ["compositional"])
-    assert stored["metrics"] == summarize(stored["matrix"])
-    assert stored["thumbnails"] and all((finished_run / path).is_file() for path in stored["thumbnails"].values())
+    assert [stored["compositional"]["composed"]["accuracy"]] == rescore("compositional", ["composed"])
+    assert stored["experts"]["matrix"] == [rescore(f"expert_{n:02d}", TASKS) for n in (1, 2, 3)]
+    assert stored["metrics"] == summarize(stored["matrix"], stored["zero_shot"])
+
+
+def test_a_scored_expert_answers_as_it_does_when_routed_to(finished_run):
+    routed = predictions(finished_run, "task_03")
+    alone = {name: predictions(finished_run, f"expert_{n:02d}") for n, name in enumerate(TASKS, 1)}
+    assert routed == [alone[line["expert"]][index] for index, line in enumerate(routed)]
 
 
 def test_trainable_parameters_are_one_expert_and_the_router(finished_run):
@@ -56,7 +63,7 @@ def test_trainable_parameters_are_one_expert_and_the_router(finished_run):
 
 
 def test_compositional_questions_combine_learned_tasks_only(finished_run):
-    composed = [line["combines"] for line in predictions(finished_run, "task_03") if line["combines"]]
+    composed = [line["combines"] for line in predictions(finished_run, "compositional")]
     assert composed and all(set(tasks) <= set(TASKS) for tasks in composed)
 
 
@@ -88,6 +95,7 @@ def test_a_stop_between_saving_and_scoring_does_not_train_again(tmp_path, finish
     shutil.copytree(finished_run, tmp_path, dirs_exist_ok=True)
     stored = results(tmp_path)
     unscored = {key: stored[key][:2] for key in ("matrix", "routing", "training")}
+    unscored["stages"] = {name: stored["stages"][name] for name in list(stored["stages"])[:4]}
     (tmp_path / "results.json").write_text(json.dumps(stored | unscored | {"complete": False}))
     with patch.object(DualMoE, "loss", side_effect=AssertionError):
         train(tmp_path)
@@ -148,7 +156,8 @@ def test_evaluating_a_checkpoint_gives_its_row_and_leaves_the_run_alone(finished
     run = shutil.copytree(finished_run, tmp_path / "run")
     location = run if learned == 3 else run / "checkpoints/task_02"
     outcome = commands.evaluate(ContinualConfig(PROJECT, [*SMALL, f"model.checkpoint={location}"]))
-    assert outcome["accuracy"] == results(run)["matrix"][learned - 1]
+    assert outcome["matrix"] == [results(run)["matrix"][learned - 1]] and outcome["metrics"]["af"] is None
+    assert learned < 3 or all(outcome[key] == results(run)[key] for key in ("compositional", "experts"))
     assert results(run) == results(finished_run) and len(list(run.glob("evaluations/*/results.json"))) == 1
 
 
@@ -165,6 +174,24 @@ def test_blip_runs_from_vqa_files_to_a_matrix(small_blip, tmp_path):
     outcome = commands.train(ContinualConfig(tmp_path / "project.yaml"))
     assert outcome["scorer"] == "vqa" and outcome["zero_shot"] == [0, 0]
     assert outcome["matrix"] == [[100], [100, 100]]
+
+
+def test_augmentation_does_not_depend_on_the_workers(tmp_path):
+    augmented = (*ONE_TASK, "datasets.scenes.vis_processor.train.name=blip_image_train")
+    for workers in "02":
+        train(tmp_path / workers, *augmented, f"run.num_workers={workers}")
+    assert same(tensors(tmp_path / "0", 1), tensors(tmp_path / "2", 1))
+
+
+def test_curves_reach_tensorboard(tmp_path):
+    outcome = train(tmp_path, "model.method.name=vanilla", "run.tensorboard=true")
+    events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    losses = events.Scalars("train/loss")
+    assert [event.step for event in losses] == list(range(1, 13))
+    assert fmean(event.value for event in losses[4:8]) == pytest.approx(outcome["training"][1]["epoch_losses"][0])
+    assert [event.value for event in events.Scalars("accuracy/count")] == pytest.approx(
+        [r[0] for r in outcome["matrix"]]
+    )
 
 
 @pytest.mark.gpu

@@ -1,0 +1,23 @@
+# Your own tasks with the tiny BLIP-2, offline. It knows rendered scenes only, so use it to try out your files.
+model:
+  arch: blip2_t5_cl
+  model_type: tiny
+  decoding: {num_beams: 1, max_new_tokens: 32}
+  method:
+    name: dual_moe
+    fusion_max_images: 200
+    question_decoding: {num_beams: 1, temperature: 1.0, max_new_tokens: 64}
+    router_width: 64
+    router_steps: 150
+
+datasets:
+  custom:
+    root: ???
+
+run:
+  output_dir: output/custom/blip2_tiny
+  precision: fp32
+  max_epoch: 3
+  batch_size_train: 32
+  batch_size_eval: 100
+  init_lr: 3.0e-3

@@ -1,0 +1,26 @@
+# Your own tasks on a CPU, with BLIP. For some hundred questions per task. This checkpoint has seen VQA v2.
+model:
+  arch: blip_vqa_cl
+  model_type: vqav2
+  image_size: 224
+  decoding: {num_beams: 1, max_new_tokens: 20}
+  method:
+    name: dual_moe
+    fusion_max_images: 48
+    question_decoding: {num_beams: 1, temperature: 0.8, max_new_tokens: 20}
+    question_lr_scale: 2.5
+    router_width: 64
+    router_steps: 150
+    router_lr: 0.01
+    router_splice: 6
+
+datasets:
+  custom:
+    root: ???
+
+run:
+  output_dir: output/custom/blip_cpu
+  max_epoch: 2
+  batch_size_train: 8
+  batch_size_eval: 32
+  init_lr: 5.0e-4

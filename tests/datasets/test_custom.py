@@ -1,0 +1,175 @@
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lavis_cl.datasets.readers.rows import read_rows
+from lavis_cl.errors import UserError
+from tests.made_up_files import builder, write_photo
+
+FIELDS = ("image", "question", "answer", "task")
+ROWS = [
+    ("photos/a.jpg", 'What is "left", then?', "None", "objet trouvé"),
+    ("photos/a.jpg", "¿Qué número; señor?", "007", "number"),
+    ("photos/b.jpg", "How many?", "2", "number"),
+]
+HEADER = "image,question,answer,task\n"
+TEST = f"{HEADER}photos/c.jpg,Why?,NA,objet trouvé\nphotos/c.jpg,How many?,1.50,number\n"
+
+
+def table(header=FIELDS, rows=ROWS, **dialect):
+    file = io.StringIO()
+    csv.writer(file, **dialect).writerows([header, *rows])
+    return file.getvalue()
+
+
+OBJECTS = [dict(zip(FIELDS, row, strict=True)) for row in ROWS]
+SAVED = {
+    "plain": ("train.csv", table().encode()),
+    "Excel, UTF-8": ("train.csv", table().encode("utf-8-sig")),
+    "Excel, Western": ("train.csv", table(delimiter=";").encode("cp1252")),
+    "Excel, Unicode": ("Train.TSV", table(delimiter="\t").encode("utf-16")),
+    "old Mac line ends": ("train.csv", table(lineterminator="\r").encode()),
+    "headers": ("train.csv", table([" Image", "QUESTION ", "Answer", "Task"]).encode()),
+    "title and blank rows": (
+        "train.csv",
+        f"My data,,,\n\n{table(rows=[ROWS[0], [], [''] * 4, *ROWS[1:]])},,,".encode(),
+    ),
+    "spare columns": ("train.csv", table(["", *FIELDS, "note", ""], [[7, *row, "x", ""] for row in ROWS]).encode()),
+    "backslashes": ("train.csv", table().replace("/", "\\").encode()),
+    "task in other case": ("train.csv", table().replace("2,number", "2, Number ").encode()),
+    "decomposed accents": ("train.csv", table().replace("é", "e\u0301").encode()),
+    "JSON": ("train.json", json.dumps(OBJECTS, indent=2).replace('"2"', "2").encode("utf-8-sig")),
+    "JSON Lines": ("train.jsonl", "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-16")),
+}
+
+
+@pytest.fixture
+def root(tmp_path):
+    for name in "abc":
+        write_photo(tmp_path / f"photos/{name}.jpg", ord(name))
+    (tmp_path / "test.csv").write_text(TEST, "utf-8")
+    return tmp_path
+
+
+def train_rows(root, **settings):
+    records = builder("custom", root, **settings).read_records()
+    return [(r.image, r.question, *r.answers, r.task) for split, r in records if split == "train"]
+
+
+@pytest.mark.parametrize(("name", "content"), SAVED.values(), ids=SAVED)
+def test_files_read_the_same_however_they_were_saved(root, name, content):
+    (root / name).write_bytes(content)
+    assert train_rows(root) == ROWS
+    chosen = builder("custom", root)
+    assert chosen.tasks == ["objet trouvé", "number"]
+    assert [r.target for split, r in chosen.read_records() if split == "test"] == ["NA", "1.50"]
+
+
+texts = st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]) | st.just("\n"), min_size=1)
+
+
+@given(st.lists(texts.filter(lambda t: t == t.strip() and not t.startswith("=")), min_size=1), st.sampled_from(",;\t"))
+def test_any_text_in_utf_8_comes_back(tmp_path_factory, cells, delimiter):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes(table(["n", "text"], enumerate(cells), delimiter=delimiter).encode())
+    assert [row.fields["text"] for row in read_rows(path, ["n", "text"])] == cells
+
+
+@pytest.mark.parametrize(
+    ("encoding", "question"),
+    [("cp1251", "Какого цвета машина?"), ("cp932", "車は何色ですか"), ("cp1250", "Co to? Łódź")],
+)
+def test_another_code_page_is_never_misread_quietly_and_can_be_named(root, caplog, encoding, question):
+    (root / "train.csv").write_bytes(f"{HEADER}photos/a.jpg,{question},x,t".encode(encoding))
+    (root / "test.csv").write_text(f"{HEADER}photos/c.jpg,Why?,x,t")
+    try:
+        train_rows(root)
+        message = caplog.text
+    except UserError as error:
+        message = str(error)
+    assert "train.csv" in message and "'encoding'" in message
+    assert train_rows(root, encoding=encoding)[0][1] == question
+
+
+@pytest.mark.parametrize("cell", ["a b|2", "a b; 2", '["a b", 2]', "['a b', '2']"])
+def test_several_answers_in_a_cell(root, cell):
+    rows = [(*row[:2], cell, row[3]) for row in ROWS]
+    (root / "train.csv").write_text(table(["image", "question", "answers", "task"], rows), "utf-8")
+    assert train_rows(root)[0][2:4] == ("a b", "2")
+
+
+GOOD = "photos/a.jpg,Why?,rain,objet trouvé\nphotos/b.jpg,How many?,2,number\n"
+LINE = '{"image": "photos/a.jpg", "question": "Why?", "answer": "rain", "task": "number"}'
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("train.csv", f"{HEADER}{GOOD}\nphotos/a.jpg,Who?,,number", "line 5: 'answer' is missing"),
+        ("train.csv", f'{HEADER}photos/a.jpg,"Two\nlines",x,t\nphotos/a.jpg,Red, or blue?,red,t', "line 4: more cells"),
+        ("train.csv", f'{HEADER}{GOOD}photos/a.jpg,"Open,x,t\n{GOOD}', "line 4: a quotation mark"),
+        ("train.csv", f"{HEADER}{GOOD}photos/z.jpg,Who?,me,number", "line 4: the image .*z.jpg is missing"),
+        ("train.csv", f"{HEADER}{GOOD}test.csv,Who?,me,number", "line 4: .*test.csv is not an image"),
+        ("train.csv", f"image,question,answer,Answer,task\n{GOOD}", "line 1: the field 'answer' occurs twice"),
+        ("train.csv", f"image,frage,answer,task\n{GOOD}", "line 1: expected a header"),
+        ("train.csv", 'image,question,answers,task\na,b,"red, blue",t', "line 2: .*one answer or several"),
+        ("train.csv", f"id,{HEADER}1,a,b,c,t\n1,a,b,c,t", "line 3: the question id 1 is used already"),
+        ("train.csv", HEADER, "holds no questions"),
+        ("train.jsonl", f"{LINE}\n\n{LINE[:30]}\n{LINE}", "line 3: not valid JSON"),
+        ("train.jsonl", LINE + "\n" + LINE.replace('"rain"', "true"), "line 2: 'answer' must be text"),
+        ("train.jsonl", LINE.replace('"rain"', "NaN"), "line 1: 'answer' is missing"),
+        ("train.json", f"[\n{LINE},\n7\n]", "line 3: a record must be a JSON object"),
+        ("train.json", f"[\n{LINE},\n{LINE}", "line 3: .*cut off"),
+        ("train.xlsx", "", "as CSV"),
+    ],
+)
+def test_a_bad_record_is_reported_by_file_and_line(root, name, content, message):
+    (root / name).write_text(content, "utf-8")
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        builder("custom", root).build_datasets()
+
+
+def test_an_id_in_both_train_and_test_is_refused(root):
+    (root / "train.jsonl").write_text(LINE.replace("{", '{"question_id": 7, '))
+    (root / "test.csv").write_text(f"ID,{HEADER}7,photos/c.jpg,Who?,me,number")
+    with pytest.raises(UserError, match=r"test\.csv, line 2: the question id 7 is also in .*train\.jsonl, line 1"):
+        builder("custom", root)
+
+
+def test_a_repeated_question_without_an_id_is_noted_in_the_results(root):
+    (root / "train.csv").write_text(TEST, "utf-8")
+    assert "2 held-out questions also occur in train" in builder("custom", root).about("test")["note"]
+
+
+def test_a_test_task_that_is_never_trained_is_refused(root):
+    (root / "train.jsonl").write_text(LINE)
+    with pytest.raises(UserError, match=r"test\.csv, line 2: the task 'objet trouvé' has no question in"):
+        builder("custom", root)
+
+
+@pytest.mark.parametrize(("counts", "scorer"), [((1, 3), "text"), ((10, 10), "vqa"), ((1, 10), None)])
+def test_the_scorer_follows_the_number_of_answers(root, counts, scorer):
+    (root / "train.jsonl").write_text(LINE)
+    cells = (f"photos/c.jpg,Who?,{'|'.join('x' * count)},number\n" for count in counts)
+    (root / "test.csv").write_text("image,question,answers,task\n" + "".join(cells))
+    if scorer:
+        assert builder("custom", root).select().scorer == scorer
+    else:
+        with pytest.raises(UserError, match=r"set datasets\.custom\.scorer"):
+            builder("custom", root).select()
+
+
+def test_tagged_questions_count_only_when_their_tasks_are_learned_and_only_in_test_runs(root):
+    (root / "train.csv").write_text(f"{HEADER}{GOOD}photos/a.jpg,Hue?,red,color", "utf-8")
+    rows = "photos/c.jpg,A?,x,Number + objet trouvé\nphotos/c.jpg,B?,x,number;color\n"
+    (root / "both.csv").write_text(f"image,question,answer,tasks\n{rows}", "utf-8")
+    chosen = builder("custom", root, compositional_file="both.csv", task_order=["number", "objet trouvé"])
+    assert [r.combines for r in chosen.select().compositional["tagged"].records] == [("number", "objet trouvé")]
+    assert not chosen.select("val").compositional
+    (root / "both.csv").write_text("image,question,answer,tasks\nphotos/c.jpg,A?,x,number+colour")
+    with pytest.raises(UserError, match=r"both\.csv, line 2: unknown task 'colour'; did you mean 'color'"):
+        chosen.select()

@@ -1,0 +1,148 @@
+import csv
+import json
+import re
+import shutil
+from statistics import fmean, stdev
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from lavis_cl.cli import main
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.reports import plots
+from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.figures import charts
+from lavis_cl.runners import commands
+from lavis_cl.runners.config import ContinualConfig
+from tests.made_up_files import write_photo
+from tests.tiny_runs import CHECKOUT, PROJECT, SMALL, TASKS, predictions, results, train
+
+VANILLA = "model.method.name=vanilla"
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory, finished_run):
+    folder = tmp_path_factory.mktemp("runs")
+    train(folder / "plain", "model.method.fusion=false", "run.score_experts=false")
+    commands.evaluate(ContinualConfig(PROJECT, [*SMALL, f"model.checkpoint={folder}/plain"]))
+    train(folder / "a", VANILLA)
+    train(folder / "b", VANILLA, "run.seed=1", "datasets.scenes.task_order=[shape,count,location]")
+    return {"fused": finished_run, **{name: folder / name for name in ("plain", "a", "b")}}
+
+
+def report(out, *folders):
+    with patch.object(ContinualModel, "__init__", side_effect=AssertionError("a model was built")):
+        assert main(["report", *map(str, folders), "--out", str(out)]) == 0
+    return out
+
+
+@pytest.fixture(scope="module")
+def written(runs, tmp_path_factory):
+    return report(tmp_path_factory.mktemp("report"), *runs.values())
+
+
+def read_table(out, name):
+    with (out / f"tables/{name}.csv").open(encoding="utf-8-sig", newline="") as file:
+        return {next(iter(row.values())): row for row in csv.DictReader(file)}
+
+
+def test_the_main_table_pools_seeds_and_orders_by_task_name(runs, written):
+    rows = read_table(written, "main")
+    assert list(rows) == ["zero-shot", "dual_moe (fusion=true)", "dual_moe (fusion=false)", "vanilla"]
+    a, b = results(runs["a"]), results(runs["b"])
+    for column, values in {
+        "count": [a["matrix"][2][0], b["matrix"][2][1]],
+        "shape": [a["matrix"][2][2], b["matrix"][2][0]],
+        "AP": [a["metrics"]["ap"], b["metrics"]["ap"]],
+    }.items():
+        found = [float(rows["vanilla"][key]) for key in (column, f"{column} sd")]
+        assert found == pytest.approx([fmean(values), stdev(values)], abs=0.006)
+    assert [float(rows["zero-shot"][task]) for task in TASKS] == a["zero_shot"]
+    assert (rows["vanilla"]["Runs"], rows["vanilla"]["Routing"]) == ("2", "")
+
+
+def test_standard_errors_are_binomial_for_right_or_wrong_answers(runs, written):
+    row = read_table(written, "standard_errors")["dual_moe (fusion=true)"]
+    errors = [np.sqrt(p * (100 - p) / (7 - 1)) for p in results(runs["fused"])["matrix"][2]]
+    expected = [*errors, np.sqrt(np.sum(np.square(errors))) / 3]
+    assert [float(row[column]) for column in (*TASKS, "AP")] == pytest.approx(expected, abs=0.02)
+
+
+def test_experts_scored_by_a_later_evaluation_join_their_run(runs, written):
+    assert results(runs["plain"])["experts"] is None
+    (evaluation,) = runs["plain"].glob("evaluations/*")
+    row = read_table(written, "experts")["dual_moe (fusion=false): last expert alone"]
+    assert [float(row[task]) for task in TASKS] == results(evaluation)["experts"]["matrix"][2]
+
+
+def test_every_figure_is_written_twice_and_the_page_needs_no_other_file(written):
+    names = {path.stem for path in written.glob("figures/*.png")}
+    assert names == {path.stem for path in written.glob("figures/*.pdf")}
+    kinds = "accuracy answer_overlap compositional experts fusion last_expert parameters router sequence transfer"
+    assert {name.split("-")[0] for name in names} == set(kinds.split())
+    page = (written / "index.html").read_text("utf-8")
+    sources = re.findall(r'(?:src|href)="(.{10})', page)
+    assert set(sources) == {"data:image"} and page.count("data:image/png") == len(names)
+    assert "Questions written for" in page and "Wrong answers" in page and "Synthetic" in page
+
+
+def test_heat_maps_show_the_right_numbers(runs):
+    (comparison,) = compare([Entry(runs["fused"]), Entry(runs["plain"])])
+    with plots.style():
+        drawn = {c.name: c.figure.axes[0].images[0].get_array() for c in charts(comparison) if c.figure.axes[0].images}
+    fused, label = results(runs["fused"]), "dual_moe (fusion=true)"
+    experts = np.array(fused["experts"]["matrix"])
+    without = results(next(runs["plain"].glob("evaluations/*")))["experts"]["matrix"]
+    assert drawn[f"accuracy {label}"][:2].tolist() == [fused["zero_shot"], [*fused["matrix"][0], None, None]]
+    assert np.allclose(drawn[f"fusion {label}"], experts - without)
+    assert np.allclose(drawn[f"transfer {label}"], experts - [fused["zero_shot"], *experts[:2]])
+    assert np.allclose(drawn[f"router {label}"].diagonal(), fused["routing"][2], atol=0.01)
+    assert np.allclose(drawn["answer_overlap"], 100 * np.eye(3))
+
+
+def test_runs_with_another_scorer_or_other_data_are_kept_apart(runs, tmp_path, caplog):
+    assert main(["rescore", str(runs["a"]), "--scorer", "text", "--out", str(tmp_path / "text")]) == 0
+    train(tmp_path / "fewer", VANILLA, "datasets.scenes.max_train_per_task=5")
+    comparisons = compare([Entry(path) for path in (runs["a"], tmp_path / "text", tmp_path / "fewer")])
+    assert [len(comparison.runs) for comparison in comparisons] == [1, 1, 1]
+    out = report(tmp_path / "out", runs["a"], tmp_path / "text")
+    assert "scorer gqa" in (out / "tables/main.md").read_text("utf-8")
+    assert "differ in scorer" in (out / "tables/main-2.tex").read_text("utf-8") and "differ in scorer" in caplog.text
+
+
+def test_a_copy_or_an_evaluation_of_a_run_is_not_counted_as_another_run(runs, tmp_path):
+    folders = [next(runs["plain"].glob("evaluations/*")), runs["plain"], shutil.copytree(runs["plain"], tmp_path / "c")]
+    (comparison,) = compare([Entry(path) for path in folders])
+    assert [run.path for run in comparison.runs] == [runs["plain"]] and len(comparison.remarks) == 2
+    assert read_table(report(tmp_path / "out", folders[0]), "main")["dual_moe"]["AF"] == ""
+
+
+def test_unfinished_and_damaged_runs_are_refused(runs, tmp_path, capsys):
+    def error(folder):
+        assert main(["report", str(folder), "--out", str(tmp_path / "out")]) == 1
+        assert not (tmp_path / "out").exists()
+        return capsys.readouterr().err
+
+    assert "no results.json" in error(tmp_path)
+    run = shutil.copytree(runs["a"], tmp_path / "run")
+    (run / "predictions/task_03.jsonl").write_text(json.dumps(predictions(run, "task_03")[0]))
+    assert "task_03.jsonl is damaged" in error(run)
+    (run / "results.json").write_text(json.dumps(results(run) | {"complete": False}))
+    assert "has not finished" in error(run)
+
+
+def test_a_users_text_stays_text_from_files_to_report(tmp_path):
+    tasks = ["<script>a</script>", r"=../$\bad{x}$ & 颜色"]
+    for split in ("train", "test"):
+        write_photo(tmp_path / f"data/{split}.jpg", 9)
+        rows = [{"image": f"{split}.jpg", "question": "<b>{x}</b>?", "answer": "<i>", "task": task} for task in tasks]
+        (tmp_path / f"data/{split}.json").write_text(json.dumps(rows))
+    options = [f"datasets.custom.root={tmp_path}/data", f"datasets.custom.cache_dir={tmp_path}/cache"]
+    options += [f"run.output_dir={tmp_path}/run", "model.method.router_steps=2", "run.score_experts=true"]
+    assert main(["train", "--cfg-path", str(CHECKOUT / "projects/custom/blip2_tiny.yaml"), "--options", *options]) == 0
+    out = report(tmp_path / "out", tmp_path / "run")
+    page = (out / "index.html").read_text("utf-8")
+    assert not re.search("<(script|b|i)>", page) and "&lt;b&gt;{x}&lt;/b&gt;?" in page
+    assert f"'{tasks[1]}" in read_table(out, "main")["dual_moe"]
+    assert all(re.fullmatch(r"[\w-]+", path.name) for path in tmp_path.glob("cache/shards/custom/t*"))
