@@ -46,8 +46,8 @@ class Blip2T5Settings(BackboneSettings):
         super().__post_init__()
         self.check_sizes(
             vit_config=inspect.signature(eva_vit.VisionTransformer).parameters,
-            qformer_config=inspect.signature(Qformer.BertConfig).parameters,
-            t5_config=inspect.signature(T5Config).parameters,
+            qformer_config=Qformer.BertConfig().to_dict(),
+            t5_config=T5Config().to_dict(),
         )
         require(self.random_weights or not self.t5_config, "t5_config is for random weights; T5's own folder sets it")
 

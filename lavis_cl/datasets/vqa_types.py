@@ -43,6 +43,6 @@ def uco_task(question_type: str) -> str | None:
 
 def type_from_text(question: str) -> str:
     """For files without `question_type`: the longest type that the question starts with."""
-    words = question.lower().replace("?", " ").split()[:5]
+    words = question.lower().replace("?", " ").split()
     openings = (" ".join(words[:length]) for length in range(len(words), 0, -1))
     return next((kind for kind in openings if kind in _VQACL_TASKS or kind == "how"), "none of the above")

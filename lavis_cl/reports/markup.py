@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
@@ -50,7 +50,8 @@ def _markdown_text(text: str) -> str:
 
 
 def to_markdown(table: Table) -> str:
-    rows = [[_markdown_text(cell_text(cell)) for cell in row] for row in (table.header, *table.rows)]
+    cells: list[Sequence[Cell]] = [table.header, *table.rows]
+    rows = [[_markdown_text(cell_text(cell)) for cell in row] for row in cells]
     rows.insert(1, [":--", *["--:"] * (len(table.header) - 1)])
     body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
     return f"## {_markdown_text(table.title)}\n\n{body}\n\n{_markdown_text(table.caption)}\n"

@@ -26,8 +26,13 @@ def style() -> AbstractContextManager[None]:
     """Figures must be made and saved under this. It keeps a `$` in a task's name from starting a formula."""
     installed = [name for name in _WIDE_FONTS if name in font_manager.get_font_names()]
     return rc_context(
-        {"text.parse_math": False, "text.usetex": False, "font.family": ["DejaVu Sans", *installed], "font.size": 9}
-        | {"pdf.fonttype": 42}  # publishers refuse the default, Type 3
+        {
+            "text.parse_math": False,
+            "text.usetex": False,
+            "font.family": ["DejaVu Sans", *installed],
+            "font.size": 9,
+            "pdf.fonttype": 42,  # publishers refuse the default, Type 3
+        }
     )
 
 

@@ -46,7 +46,7 @@ def _section(comparison: Comparison, suffix: str, files: dict[str, bytes]) -> di
         files[f"tables/{table.name}{suffix}.md"] = to_markdown(table).encode()
         files[f"tables/{table.name}{suffix}.tex"] = to_latex(table).encode()
         files[f"tables/{table.name}{suffix}.csv"] = to_csv(table).encode("utf-8-sig")  # the mark is for Excel
-    pictures = []
+    pictures: list[tuple[str, str, bytes]] = []
     with plots.style():
         for chart in charts(comparison):
             name = re.sub(r"[^a-z0-9_]+", "-", chart.name.lower())[:80].strip("-") + suffix

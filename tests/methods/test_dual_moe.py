@@ -95,8 +95,8 @@ def test_a_batch_that_mixes_experts_answers_as_its_questions_do_alone(model):
 def test_a_run_needs_no_training_shards_of_finished_tasks(tmp_path, finished_run):
     learn = RunnerContinual._learn
 
-    def learn_then_delete(self, index):
-        report = learn(self, index)
+    def learn_then_delete(self, index, curves):
+        report = learn(self, index, curves)
         shutil.rmtree(self.datasets.splits["train"][TASKS[index]].folder)
         return report
 
