@@ -7,7 +7,7 @@ model:
   decoding: {num_beams: 1}
   method:
     name: dual_moe
-    fusion_max_images: 40
+    fusion_max_images: 56
     question_decoding: {num_beams: 1, temperature: 0.8, max_new_tokens: 20}
     question_lr_scale: 6.0
     router_width: 64
