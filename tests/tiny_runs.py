@@ -20,6 +20,7 @@ SMALL = [
     "datasets.scenes.test_scenes=7",
     "run.device=cpu",
     "run.max_epoch=1",
+    "run.init_lr=0.05",  # so that four steps change the answers
     "run.batch_size_train=8",
     "run.batch_size_eval=8",
     "model.lora.dropout=0.1",

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from lavis_cl.reports.stored import FREE_KEYS, StoredRun
@@ -143,6 +144,12 @@ class Comparison:
         return self.runs[0].results["tasks"]
 
     @property
+    def order_names(self) -> dict[tuple[str, ...], str]:
+        """Letters, since numbers would pass for those of the published orders."""
+        orders = grouped(self.runs, lambda run: run.order)
+        return {order: ascii_uppercase[index % 26] * (index // 26 + 1) for index, order in enumerate(orders)}
+
+    @property
     def title(self) -> str:
         results = self.runs[0].results
         backbone = f"{results['backbone']['arch']} ({results['backbone']['model_type']})"
@@ -168,6 +175,8 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
         for first, *copies in repeats:
             remarks += [f"{copy.path} is left out: it has the seed and task order of {first.path}." for copy in copies]
         variants.append(Variant(_label(alike[0].recipe, [run.recipe for run in runs]), [same[0] for same in repeats]))
+    if len({frozenset(run.order for run in variant.runs) for variant in variants}) > 1:
+        remarks.append("The rows were not all run in the same task orders.")
     return Comparison(variants, remarks)
 
 

@@ -43,7 +43,7 @@ def _generated(run: Entry) -> dict[str, list[Card]]:
         if counts := report.get("generated_questions", {}).get(source):
             heading += ": {generated} written, {distinct} distinct, {kept} kept".format(**counts)
         groups[heading] = [
-            Card(_thumbnail(run, e["thumbnail"]), e["question"], {"kept, with": e["answer"]} if e["answer"] else {})
+            Card(_thumbnail(run, e["thumbnail"]), e["question"], {"kept, answered": e["answer"]} if e["answer"] else {})
             for e in examples
         ]
     return groups

@@ -37,10 +37,9 @@ class _Repeats(NamedTuple):
 
 
 def charts(comparison: Comparison) -> Iterator[Chart]:
-    has_orders = len({run.order for run in comparison.runs}) > 1
-    numbers = {order: number for number, order in enumerate(grouped(comparison.runs, lambda run: run.order), 1)}
+    names = comparison.order_names
     all_repeats = [
-        _Repeats(f"{variant.label}, order {numbers[order]}" if has_orders else variant.label, runs)
+        _Repeats(f"{variant.label}, order {names[order]}" if len(names) > 1 else variant.label, runs)
         for variant in comparison.variants
         for order, runs in grouped(variant.runs, lambda run: run.order).items()
     ]
@@ -93,8 +92,8 @@ def _sequence(comparison: Comparison) -> Iterator[Chart]:
         if (own := [run for run in variant.runs if run in runs])
     }
     if series:
-        bare = {run.order: run.results["zero_shot"] for run in runs}.values()
-        series[ZERO_SHOT] = [Spread(fmean(fmean(row[: step + 1]) for row in bare), None) for step in steps]
+        if len(comparison.order_names) == 1:  # or the tasks learned so far differ between the runs
+            series[ZERO_SHOT] = [Spread(fmean(runs[0].results["zero_shot"][: step + 1]), None) for step in steps]
         figure = plots.lines("Accuracy over the sequence", series, "tasks learned", ACCURACY, reference=ZERO_SHOT)
         yield Chart("sequence", "The mean accuracy on the tasks learned so far.", figure)
 

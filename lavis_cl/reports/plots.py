@@ -52,7 +52,7 @@ def _short(labels: Sequence[str]) -> list[str]:
 def _axes(width: float, height: float, title: str) -> tuple[Figure, Axes]:
     figure = Figure(figsize=(width, height))
     axes = figure.subplots()
-    axes.set_title(textwrap.fill(title, 64), fontsize=10)
+    axes.set_title(textwrap.fill(title, 64), fontsize=10, pad=10)
     return figure, axes
 
 
@@ -87,7 +87,7 @@ def _numbers(values: Sequence[Spread | None]) -> tuple[np.ndarray, np.ndarray]:
     return means, np.array([value.sd if value and value.sd else np.nan for value in values])
 
 
-def _color(index: int, label: str, reference: str) -> object:
+def _color(index: int, label: str, reference: str | None) -> object:
     return "0.6" if label == reference else colormaps["tab20"]((2 * index + index // 10) % 20)
 
 
@@ -100,7 +100,7 @@ def _finish(axes: Axes, grid: str, legend: bool = True) -> None:
         axes.legend(handles, _short(labels), frameon=False, loc="upper left", bbox_to_anchor=(1.01, 1))
 
 
-def lines(title: str, series: Series, x_title: str, y_title: str, reference: str = "") -> Figure:
+def lines(title: str, series: Series, x_title: str, y_title: str, reference: str | None = None) -> Figure:
     """Percentages at 1, 2, 3, ..., with a band of one standard deviation. The `reference` series is grey."""
     figure, axes = _axes(5, 3.2, title)
     for index, (label, values) in enumerate(series.items()):
@@ -114,7 +114,7 @@ def lines(title: str, series: Series, x_title: str, y_title: str, reference: str
     return figure
 
 
-def bars(title: str, groups: Sequence[str], series: Series, unit: str, reference: str = "") -> Figure:
+def bars(title: str, groups: Sequence[str], series: Series, unit: str, reference: str | None = None) -> Figure:
     """A labelled horizontal bar for each group and series, with whiskers of one standard deviation."""
     figure, axes = _axes(5, 0.7 + len(groups) * (0.12 + 0.17 * len(series)), title)
     height = 0.8 / len(series)
@@ -124,6 +124,6 @@ def bars(title: str, groups: Sequence[str], series: Series, unit: str, reference
         axes.bar_label(drawn, fmt="{:.3g}", padding=3, fontsize=7)
     axes.set_yticks(range(len(groups)), _short(groups))
     axes.set(xlabel=unit, ylim=(len(groups) - 0.5, -0.5))
-    axes.margins(x=0.1)
+    axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
     _finish(axes, "x", legend=len(series) > 1)
     return figure

@@ -14,7 +14,7 @@ FIELDS = ("image", "question", "answer", "task")
 ROWS = [
     ("photos/a.jpg", 'What is "left", then?', "None", "objet trouvé"),
     ("photos/a.jpg", "¿Qué número; señor?", "007", "number"),
-    ("photos/b.jpg", "How many?", "2", "number"),
+    ("photos/b.jpg", "What's two-thirds of 3?", "2", "number"),
 ]
 HEADER = "image,question,answer,task\n"
 TEST = f"{HEADER}photos/c.jpg,Why?,NA,objet trouvé\nphotos/c.jpg,How many?,1.50,number\n"
@@ -42,6 +42,7 @@ SAVED = {
     "backslashes": ("train.csv", table().replace("/", "\\").encode()),
     "task in other case": ("train.csv", table().replace("2,number", "2, Number ").encode()),
     "decomposed accents": ("train.csv", table().replace("é", "e\u0301").encode()),
+    "curly marks": ("train.csv", table().replace("'", "\u2019").replace("-", "\u2013").encode("cp1252")),
     "JSON": ("train.json", json.dumps(OBJECTS, indent=2).replace('"2"', "2").encode("utf-8-sig")),
     "JSON Lines": ("train.jsonl", "\r\n\r\n".join(map(json.dumps, OBJECTS)).encode("utf-16")),
 }

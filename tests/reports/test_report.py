@@ -51,6 +51,7 @@ def test_the_main_table_pools_seeds_and_orders_by_task_name(runs, written):
     rows = read_table(written, "main")
     assert list(rows) == ["zero-shot", "dual_moe (fusion=true)", "dual_moe (fusion=false)", "vanilla"]
     a, b = results(runs["a"]), results(runs["b"])
+    assert a["metrics"]["ap"] != b["metrics"]["ap"]
     for column, values in {
         "count": [a["matrix"][2][0], b["matrix"][2][1]],
         "shape": [a["matrix"][2][2], b["matrix"][2][0]],
@@ -95,6 +96,7 @@ def test_heat_maps_show_the_right_numbers(runs):
     experts = np.array(fused["experts"]["matrix"])
     without = results(next(runs["plain"].glob("evaluations/*")))["experts"]["matrix"]
     assert drawn[f"accuracy {label}"][:2].tolist() == [fused["zero_shot"], [*fused["matrix"][0], None, None]]
+    assert (experts != without).any() and np.diff(experts, axis=0).any()
     assert np.allclose(drawn[f"fusion {label}"], experts - without)
     assert np.allclose(drawn[f"transfer {label}"], experts - [fused["zero_shot"], *experts[:2]])
     assert np.allclose(drawn[f"router {label}"].diagonal(), fused["routing"][2], atol=0.01)

@@ -174,6 +174,8 @@ def test_blip_runs_from_vqa_files_to_a_matrix(small_blip, tmp_path):
     outcome = commands.train(ContinualConfig(tmp_path / "project.yaml"))
     assert outcome["scorer"] == "vqa" and outcome["zero_shot"] == [0, 0]
     assert outcome["matrix"] == [[100], [100, 100]]
+    # The backbone is random, so only its adapter can have taught it this question.
+    assert [example["question"] for example in outcome["training"][1]["examples"]] == ["color?"]
 
 
 def test_augmentation_does_not_depend_on_the_workers(tmp_path):

@@ -16,6 +16,8 @@ from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError, unknown
 
 VQA_ANSWERS = 10
+# Undoes a word processor's curly apostrophes and dashes, and drops marks that nobody sees.
+_AS_TYPED = str.maketrans("\u2018\u2019\u2013\u2014", "''--", "\u200b\ufeff")
 
 
 def read_labelled(
@@ -103,7 +105,7 @@ def _list_in_cell(row: Row, key: str, cell: str) -> Any:
 def _text(row: Row, key: str, value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise UserError(f"{row.where}: '{key}' must be text in quotes, not {json.dumps(value, default=str)[:60]}")
-    text = " ".join(unicodedata.normalize("NFC", value or "").replace("\u200b", "").replace("\ufeff", "").split())
+    text = " ".join(unicodedata.normalize("NFC", value or "").translate(_AS_TYPED).split())
     if not text:
         raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")
     if re.search("[\0\ud800-\udfff]", text):
