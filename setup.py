@@ -32,7 +32,7 @@ setup(
         "filelock>=3.12",
         "pyyaml>=6",
         "tqdm>=4.60",
-        "charset-normalizer>=3.3",
+        "beautifulsoup4>=4.12",
         "matplotlib>=3.7",
         "jinja2>=3",
         "tensorboard>=2.14",

@@ -7,7 +7,7 @@ pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)-->
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -20,9 +20,12 @@ from transformers import PreTrainedTokenizerBase
 from lavis_cl.backbones.adapters import Adapters, LoraSettings
 from lavis_cl.errors import unknown
 from lavis_cl.metrics.answers import plain_text
-from lavis_cl.settings import require, require_positive
+from lavis_cl.settings import require, require_one_of, require_positive
 
-clean_question = BlipQuestionProcessor()  # lower case and little punctuation, as LAVIS feeds its VQA models
+_CLEANINGS: dict[str, Callable[[str], str]] = {
+    "lavis": BlipQuestionProcessor(),  # as LAVIS feeds its VQA models; it turns "2.5" into "25"
+    "lowercase": str.lower,
+}
 
 
 @dataclass
@@ -44,11 +47,13 @@ class BackboneSettings:
     image_size: int = 224
     max_text_tokens: int = 128
     prompt: str = "Question: {question} Short answer:"
+    question_cleaning: str = "lavis"
     decoding: Decoding = field(default_factory=Decoding)
     lora: LoraSettings = field(default_factory=LoraSettings)
 
     def __post_init__(self) -> None:
         require_positive(self, "image_size", "max_text_tokens")
+        require_one_of(self, question_cleaning=_CLEANINGS)
         require("{question}" in self.prompt, "prompt must contain {question}")
         require(self.decoding.temperature == 0, "decoding.temperature must be 0: answers are never sampled")
 
@@ -105,6 +110,7 @@ class Backbone(nn.Module, ABC):
     def __init__(self, settings: BackboneSettings) -> None:
         super().__init__()
         self.settings = settings
+        self.clean_question = _CLEANINGS[settings.question_cleaning]
 
     @classmethod
     @abstractmethod
@@ -137,7 +143,8 @@ class Backbone(nn.Module, ABC):
 
     def fuse_questions(self, features: Tensor, questions: Sequence[str]) -> Fused:
         """`fuse` with the prompt for answering, which is the same in training and testing."""
-        return self.fuse(features, [self.settings.prompt.replace("{question}", clean_question(q)) for q in questions])
+        prompts = [self.settings.prompt.replace("{question}", self.clean_question(question)) for question in questions]
+        return self.fuse(features, prompts)
 
     def decode(self, fused: Fused, targets: Sequence[str]) -> TokenLogits:
         ids, mask = self._target_tokens(targets)

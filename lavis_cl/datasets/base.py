@@ -12,7 +12,7 @@ from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
 
 from lavis_cl.datasets import selection
 from lavis_cl.datasets.images import ImageFolder, ImageSource
-from lavis_cl.datasets.readers.own import read_tagged, scorer_for
+from lavis_cl.datasets.readers.own import for_scorer, has_votes, read_tagged
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.selection import CompositionalTest, Groups, Selection
 from lavis_cl.datasets.settings import BuilderSettings
@@ -55,6 +55,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
         self.locate_sources()
         self.tasks = self._task_order()
+        self.scorer: str = self.settings.scorer or self.default_scorer()
         self.styles = self._answer_styles()
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
         self.cache_dir = Path(self.settings.cache_dir or default_cache).expanduser()
@@ -82,12 +83,12 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
     def all_tasks(self) -> Sequence[str]:
         return self.TASKS
 
-    def default_scorer(self, records: Groups) -> str:
+    def default_scorer(self) -> str:
         return self.SCORER
 
     def conditions(self) -> dict[str, Any]:
         """By key, what must be the same when a model is trained and when it is scored."""
-        return {"answers": self.settings.answers, "answer_prefixes": self.styles and self.settings.answer_prefixes}
+        return {"answers": self.settings.answers}
 
     def path(self, name: str) -> Path:
         return Path(name).expanduser()
@@ -108,7 +109,6 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         available = selection.count(records | {(COMPOSITIONAL, name): test.records for name, test in tests.items()})
 
         train_cap, test_cap = self.settings.max_train_per_task, self.settings.max_test_per_task
-        scorer = self.settings.scorer or self.default_scorer(records)
         records = {
             (split, task): selection.capped(group, train_cap if split == "train" else test_cap)
             for (split, task), group in records.items()
@@ -117,8 +117,8 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         for test in tests.values():
             test.records = selection.capped(test.records, test_cap)
         if self.styles:
-            records = selection.with_disjoint_answers(records, self.styles)
-        return Selection(eval_split, records, tests, available, scorer)
+            records = selection.with_disjoint_answers(records, self.styles, self.scorer)
+        return Selection(eval_split, records, tests, available)
 
     def build_datasets(self, chosen: Selection | None = None, with_train: bool = True) -> Benchmark:
         """Builds the shards that the cache lacks."""
@@ -130,7 +130,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         requests += [ShardRequest(COMPOSITIONAL, name, test.records, test.images) for name, test in tests.items()]
         built = cached_shards(self.cache_dir, self.NAME, requests, self.settings.images_per_shard)
         scorers = {name: test.scorer for name, test in tests.items()}
-        return Benchmark(self.about(chosen.eval_split), self.tasks, chosen.scorer, scorers, built, self.cache_dir)
+        return Benchmark(self.about(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
 
     def check(self, chosen: Selection, splits: Sequence[str]) -> None:
         """Refuses what could not be trained on or scored."""
@@ -141,11 +141,11 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
                     if split == "val" and self.held_out:
                         advice = f"raise {self.key}.val_fraction"
                     raise UserError(f"task '{task}' has no {split} questions; {advice}")
-        needed = fewest_references(chosen.scorer)
+        needed = fewest_references(self.scorer)
         for task in self.tasks:
             if short := next((r for r in chosen.records[chosen.eval_split, task] if len(r.answers) < needed), None):
                 raise UserError(
-                    f"the scorer '{chosen.scorer}' needs {needed} answers per question, and question {short.id} has "
+                    f"the scorer '{self.scorer}' needs {needed} answers per question, and question {short.id} has "
                     f"{len(short.answers)}; choose another {self.key}.scorer"
                 )
 
@@ -189,7 +189,10 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
                 folder = self.path(self.settings.compositional_images)
             images = ImageFolder(folder, f"{self.key}.compositional_images")
             records = read_tagged(file, "tagged", self.all_tasks(), images, self.settings.encoding)
-            tests["tagged"] = CompositionalTest(records, images, scorer_for(records) or "text")
+            if (votes := has_votes(records)) is None:
+                raise UserError(f"{file} gives ten answers to some questions and fewer to others; give all or none ten")
+            scorer = "vqa" if votes else "text" if self.scorer == "text" else "gqa"
+            tests["tagged"] = CompositionalTest([for_scorer(r, scorer) for r in records], images, scorer)
         for test in tests.values():
             test.records = [record for record in test.records if set(record.combines) <= set(self.tasks)]
         return tests

@@ -9,10 +9,10 @@ from typing import Any
 from lavis.common.registry import registry
 
 from lavis_cl.datasets.base import FolderBuilder
-from lavis_cl.datasets.readers.own import read_labelled, scorer_for
+from lavis_cl.datasets.readers.own import for_scorer, has_votes, read_labelled
 from lavis_cl.datasets.readers.rows import SUFFIXES
 from lavis_cl.datasets.records import Record
-from lavis_cl.datasets.selection import SPLITS, Groups
+from lavis_cl.datasets.selection import SPLITS
 from lavis_cl.datasets.settings import HoldOutSettings
 from lavis_cl.errors import UserError
 
@@ -58,15 +58,15 @@ class CustomBuilder(FolderBuilder):
         return list(self._tasks.values())
 
     def read_records(self) -> Iterator[tuple[str, Record]]:
-        return iter(self._records)
+        return ((split, for_scorer(record, self.scorer)) for split, record in self._records)
 
     def describe(self) -> dict[str, Any]:
         leaks = f" {self._leaks} held-out questions also occur in train, with the same image." if self._leaks else ""
         return {"note": f"The user's own files.{leaks}"}
 
-    def default_scorer(self, records: Groups) -> str:
-        if scorer := scorer_for([record for split, record in self._records if split == "test"]):
-            return scorer
+    def default_scorer(self) -> str:
+        if (votes := has_votes([record for split, record in self._records if split == "test"])) is not None:
+            return "vqa" if votes else "text"
         raise UserError(
             f"some test questions have ten answers and others fewer; set {self.key}.scorer to text, which accepts any "
             "of them, or to vqa, which counts them as votes"

@@ -7,7 +7,7 @@ from functools import cache, partial
 from lavis_cl.datasets.images import ImageSource
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
-from lavis_cl.metrics.answers import normalize
+from lavis_cl.metrics.answers import cleaner
 from lavis_cl.metrics.disjoint import Styles, rewrite
 from lavis_cl.seeds import stable_hash
 
@@ -30,7 +30,6 @@ class Selection:
     records: Groups
     compositional: dict[str, CompositionalTest]  # on `eval_split`
     available: dict[tuple[str, str], int]  # before the caps, by (split or "compositional", task or test)
-    scorer: str
 
 
 def refuse_repeats(groups: Groups, benchmark: str) -> None:
@@ -54,9 +53,10 @@ def capped(records: list[Record], cap: int | None) -> list[Record]:
     return sorted(records, key=lambda record: stable_hash("cap", record.id))[:cap]
 
 
-def with_disjoint_answers(groups: Groups, styles: Styles) -> Groups:
+def with_disjoint_answers(groups: Groups, styles: Styles, scorer: str) -> Groups:
     """Rewrites every reference, and makes sure that no two tasks share one once the scorer has normalised it."""
-    rewriters = {task: cache(partial(rewrite, style=style)) for task, style in styles.items()}
+    clean = cleaner(scorer)
+    rewriters = {task: cache(partial(rewrite, style=style, clean=clean)) for task, style in styles.items()}
     rewritten = {
         (split, task): [replace(record, answers=tuple(map(rewriters[task], record.answers))) for record in records]
         for (split, task), records in groups.items()
@@ -64,7 +64,7 @@ def with_disjoint_answers(groups: Groups, styles: Styles) -> Groups:
     owners: dict[str, str] = {}
     for (_, task), records in rewritten.items():
         for answer in sorted({answer for record in records for answer in record.answers}):
-            if (owner := owners.setdefault(normalize(answer), task)) != task:
+            if (owner := owners.setdefault(clean(answer), task)) != task:
                 raise UserError(f"tasks '{owner}' and '{task}' share the answer '{answer}'; change answer_prefixes")
     return rewritten
 

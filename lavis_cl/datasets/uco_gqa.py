@@ -91,7 +91,7 @@ class UCoGQABuilder(FolderBuilder):
             for source in read_gqa(self.files.get(split, self.files["train"]))
             if source.kind not in _TASK_BY_TYPE and (split in self.files or is_held_out(source.image, self.held_out))
         ]
-        return {"no_task": CompositionalTest(records, self.images, "gqa")}
+        return {"no_task": CompositionalTest(records, self.images, self.scorer)}
 
     def describe(self) -> dict[str, Any]:
         tested = f"{self.settings.split} split with {self.files['test'].name} as test"

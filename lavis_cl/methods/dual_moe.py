@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Decoding, Fused, Generation, clean_question
+from lavis_cl.backbones.base import Backbone, Decoding, Fused, Generation
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Method, TaskData, register_method
 from lavis_cl.methods.fusion import Candidate, describe, examples, most_confident, well_formed
@@ -111,7 +111,7 @@ class DualMoE(Method):
         real = batch[[row for row, record in enumerate(batch.records) if not record.generated]]
         if not real:
             return loss
-        targets = [clean_question(question) for question in real.questions]
+        targets = [self.backbone.clean_question(question) for question in real.questions]
         if not self.backbone.writes_question_marks:
             targets = [target.replace("?", "") for target in targets]
         with self.backbone.adapters.use(vqg(self.newest)):

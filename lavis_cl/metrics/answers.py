@@ -1,5 +1,6 @@
 """The score of one answer, from 0 to 1."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 
@@ -41,9 +42,18 @@ def _matching(clean: Callable[[str], str]) -> Scorer:
     return lambda prediction, references: float(clean(prediction) in map(clean, references))
 
 
+def _fold(answer: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", answer).lower().split()).removesuffix(".") or answer
+
+
 def plain_text(answer: str) -> str:
-    """Drops only case, spacing and a final full stop, so that `A`, `None`, `-5` and `C++` keep their meaning."""
-    return "".join(unicodedata.normalize("NFKC", answer).casefold().split()).removesuffix(".")
+    """Drops only case, spacing and a final full stop, so that `A`, `None`, `-5` and `1 1/2` keep their meaning."""
+    return re.sub(r"(?<!\d) | (?!\d)", "", _fold(answer))
+
+
+def cleaner(scorer: str) -> Callable[[str], str]:
+    """Brings an answer into a readable standard form, and merges no answers that `scorer` tells apart by design."""
+    return _fold if scorer == "text" else normalize
 
 
 SCORERS: dict[str, Scorer] = {

@@ -3,7 +3,7 @@
 A style is what one task does to its answers: {"yes": code, "no": code, "prefix": words before any other answer}.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from lavis_cl.metrics.answers import normalize
 
@@ -19,8 +19,8 @@ def styles_for(tasks: Sequence[str], prefixes: Sequence[str]) -> Styles:
     }
 
 
-def rewrite(answer: str, style: Mapping[str, str]) -> str:
-    answer = normalize(answer)
+def rewrite(answer: str, style: Mapping[str, str], clean: Callable[[str], str] = normalize) -> str:
+    answer = clean(answer)
     return style[answer] if answer in ("yes", "no") else f"{style['prefix']} {answer}".strip()
 
 
@@ -31,6 +31,7 @@ def restore(answer: str, styles: Styles) -> str:
         for plain in ("yes", "no"):
             if normal == style[plain]:
                 return plain
-        if normal.startswith(f"{style['prefix']} "):
-            return normal.removeprefix(f"{style['prefix']} ")
+        for text in (answer, normal):
+            if text.lower().startswith(f"{style['prefix']} "):
+                return text[len(style["prefix"]) + 1 :]
     return answer

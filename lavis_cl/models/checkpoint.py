@@ -17,7 +17,7 @@ FORMAT_VERSION = 1
 ABOUT = "checkpoint.json"
 TENSORS = "tensors.safetensors"
 # With another value in one of these, the stored tensors would load and then mean something else.
-_BINDING_KEYS = re.compile(r"arch|image_size|prompt|lora\.(rank|scale)|method\.name|\w+_config\..*")
+_BINDING_KEYS = re.compile(r"arch|image_size|prompt|question_cleaning|lora\.(rank|scale)|method\.name|\w+_config\..*")
 
 
 class Checkpoint:

@@ -13,6 +13,7 @@ T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 # Keys of `run` that say how a model is measured, or which repeat it is, and not how it is trained.
 _NOT_TRAINING = (*FREE_KEYS, "seed", "eval_split", "shuffled_control", "score_experts", "batch_size_eval", "device")
+_REPEATS = ("seeds", "task orders", "novel groups")  # the parts of `Entry.repeat`
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -61,7 +62,9 @@ class Entry(StoredRun):
             "backbone": results["backbone"]["fingerprint"],
             "precision": results["backbone"]["precision"],
             "image size or processor": (model["image_size"], scored_data["vis_processor"].get("eval")),
-            "prompt or decoding": (model["prompt"], model["max_text_tokens"], model["decoding"]),
+            "prompt or decoding": [
+                model[key] for key in ("prompt", "question_cleaning", "max_text_tokens", "decoding")
+            ],
         }
         return {name: repr(value) for name, value in setting.items()}
 
@@ -113,12 +116,12 @@ class Entry(StoredRun):
         return next((entry for entry in self.with_evaluations if entry.results["experts"]), None)
 
     @property
-    def compositional(self) -> dict[tuple[str, str], dict[str, Any]]:
-        """(test, checksum of its questions) -> figures."""
+    def compositional(self) -> dict[tuple[str, str, str], dict[str, Any]]:
+        """(test, scorer, checksum of its questions) -> figures."""
         return {
-            (name, entry.results["data_sha256"]["compositional"][name]): figures
-            for entry in reversed(self.with_evaluations)
-            for name, figures in entry.results["compositional"].items()
+            (name, results["compositional_scorers"][name], results["data_sha256"]["compositional"][name]): figures
+            for results in (entry.results for entry in reversed(self.with_evaluations))
+            for name, figures in results["compositional"].items()
         }
 
 
@@ -142,6 +145,15 @@ class Comparison:
     @property
     def tasks(self) -> list[str]:
         return self.runs[0].results["tasks"]
+
+    @property
+    def spread_note(self) -> str:
+        kinds = [
+            kind
+            for index, kind in enumerate(_REPEATS)
+            if any(len({run.repeat[index] for run in variant.runs}) > 1 for variant in self.variants)
+        ]
+        return f" Mean ± standard deviation over {' and '.join(kinds)}." if kinds else ""
 
     @property
     def order_names(self) -> dict[tuple[str, ...], str]:
@@ -175,8 +187,10 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
         for first, *copies in repeats:
             remarks += [f"{copy.path} is left out: it has the seed and task order of {first.path}." for copy in copies]
         variants.append(Variant(_label(alike[0].recipe, [run.recipe for run in runs]), [same[0] for same in repeats]))
-    if len({frozenset(run.order for run in variant.runs) for variant in variants}) > 1:
-        remarks.append("The rows were not all run in the same task orders.")
+    for index, kind in enumerate(_REPEATS):
+        values = [frozenset(run.repeat[index] for run in variant.runs) for variant in variants]
+        if len(set(values)) > 1:
+            remarks.append(f"The rows do not all have the same {kind}.")
     return Comparison(variants, remarks)
 
 

@@ -29,8 +29,8 @@ FORMATS: dict[str, Callable[[str, str], dict[str, Any]]] = {
 
 def export(run: StoredRun, format: str, out: Path, compositional_test: str | None = None) -> int:
     """Returns the number of questions written."""
-    if out.name == "results.json" and out.exists():
-        raise UserError(f"{out} holds a run's results; choose another --out")
+    if out.is_dir() or (out.name == "results.json" and out.exists()):
+        raise UserError(f"{out} is a folder or a run's results; choose another --out")
     groups = run.final_predictions
     if compositional_test:
         if compositional_test not in (tests := run.results["compositional"]):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from lavis_cl.metrics.answers import normalize, plain_text
+from lavis_cl.metrics.answers import cleaner
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Entry, grouped
 from lavis_cl.reports.markup import Spread
@@ -103,7 +103,7 @@ def _compositional(comparison: Comparison) -> Iterator[Chart]:
     if rows := table.rows[:_MOST_BAR_GROUPS]:
         series = {
             table.header[column]: [cell if isinstance(cell := row[column], Spread) else None for row in rows]
-            for column in (*range(3, len(table.header)), 2)
+            for column in (*range(4, len(table.header)), 3)
         }
         groups = [f"{row[0]} ({row[1]})" for row in rows]
         figure = plots.bars("Compositional accuracy", groups, series, ACCURACY, reference=ZERO_SHOT)
@@ -112,7 +112,7 @@ def _compositional(comparison: Comparison) -> Iterator[Chart]:
 
 def _answer_overlap(comparison: Comparison) -> Chart:
     tasks, run = comparison.tasks, comparison.runs[0]
-    clean = plain_text if run.results["scorer"] == "text" else normalize
+    clean = cleaner(run.results["scorer"])
     answers = [[clean(Counter(p.references).most_common(1)[0][0]) for p in run.final_predictions[t]] for t in tasks]
     values = [[100 * fmean(answer in other for answer in own) for other in map(set, answers)] for own in answers]
     rows, columns = Axis("questions of", tasks), Axis("whose answer also occurs in", tasks)

@@ -24,5 +24,9 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> dict[str, Any]:
         copy.write_predictions(stage, predictions)
     if (run.path / "thumbnails").is_dir():
         shutil.copytree(run.path / "thumbnails", out / "thumbnails", dirs_exist_ok=True)
+    for path in run.path.glob("evaluations/*/results.json"):  # the report takes experts from these
+        evaluation = StoredRun(path.parent)
+        if evaluation.results["complete"] and evaluation.results["benchmark"] == results["benchmark"]:
+            rescore(evaluation, scorer, out / path.parent.relative_to(run.path))
     copy.write_results(results)
     return results

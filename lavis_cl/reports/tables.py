@@ -11,7 +11,6 @@ from lavis_cl.reports.comparison import Comparison, Entry, Variant
 from lavis_cl.reports.markup import Cell, Spread, Table
 
 _METRICS = {"ap": "AP", "af": "AF", "faa": "FAA", "caa": "CAA", "ffm": "FFM", "bwt": "BWT", "gain": "Gain"}
-_SPREAD = "Where a row has several runs, cells give their mean ± standard deviation."
 ZERO_SHOT = "zero-shot"
 
 
@@ -38,7 +37,7 @@ def _main(comparison: Comparison) -> Table:
         metrics = [Spread.of(result["metrics"][key] for result in results) for key in _METRICS]
         routing = Spread.of(result["router_accuracy"] for result in results)
         rows.append([variant.label, *final, *metrics, routing, len(results)])
-    caption = " ".join(["Accuracy in percent after the last task.", _SPREAD, *comparison.notes])
+    caption = " ".join([f"Accuracy in percent after the last task.{comparison.spread_note}", *comparison.notes])
     return Table("main", comparison.title, caption, ["Method", *tasks, *_METRICS.values(), "Routing", "Runs"], rows)
 
 
@@ -66,8 +65,8 @@ def _standard_errors(comparison: Comparison) -> Table:
     return Table("standard_errors", "Standard errors", caption, ["Method", *tasks, "AP", "AP over runs"], rows)
 
 
-def _compositional_figures(run: Entry) -> dict[tuple[str, str, str], dict[str, Any]]:
-    """By (test, checksum, combination), where an empty combination stands for the whole test."""
+def _compositional_figures(run: Entry) -> dict[tuple[str, ...], dict[str, Any]]:
+    """By (test, scorer, checksum, combination), where an empty combination stands for the whole test."""
     return {
         (*test, " + ".join(part.get("tasks", ()))): part
         for test, figures in run.compositional.items()
@@ -79,15 +78,17 @@ def compositional(comparison: Comparison) -> Table:
     """A row per test and combination, and a column per method."""
     by_variant = [[_compositional_figures(run) for run in variant.runs] for variant in comparison.variants]
     parts = {key: part for runs in by_variant for figures in runs for key, part in figures.items()}
-    versions = Counter(name for name, _, combination in parts if not combination)
+    versions = Counter(name for name, _ in {(name, checksum) for name, _, checksum, _ in parts})
     rows: list[list[Cell]] = []
     for key, part in parts.items():
-        name, checksum, combination = key
+        name, scorer, checksum, combination = key
         label = (name if versions[name] == 1 else f"{name} [{checksum[:6]}]") + (combination and f": {combination}")
         cells = [Spread.of(figures.get(key, {}).get("accuracy") for figures in runs) for runs in by_variant]
-        rows.append([label, part["questions"], Spread.of([part["zero_shot"]]), *cells])
-    header = ["Test", "Questions", ZERO_SHOT, *(variant.label for variant in comparison.variants)]
-    caption = f"Accuracy in percent after the last task, on questions that belong to no single task. {_SPREAD}"
+        rows.append([label, part["questions"], scorer, Spread.of([part["zero_shot"]]), *cells])
+    header = ["Test", "Questions", "Scorer", ZERO_SHOT, *(variant.label for variant in comparison.variants)]
+    caption = (
+        f"Accuracy in percent after the last task, on questions that belong to no single task.{comparison.spread_note}"
+    )
     return Table("compositional", "Compositional tests", caption, header, rows)
 
 
@@ -100,7 +101,7 @@ def _novel_composition(comparison: Comparison) -> Table:
             groups = " ".join(f"G{group}" for group in sorted({test["group"] for test in tests}))
             rows.append([variant.label, groups, *(Spread.of(t[kind][key] for t in tests) for kind, key in columns)])
     header = ["Method", "Held out", *(f"{kind} {metrics[key]}" for kind, key in columns)]
-    caption = f"AP and AF over VQACL's six reported tasks, and over all tasks after the first. {_SPREAD}"
+    caption = f"AP and AF over VQACL's six reported tasks, and over all tasks after the first.{comparison.spread_note}"
     return Table("novel_composition", "Novel compositions", caption, header, rows)
 
 
@@ -119,7 +120,9 @@ def _experts(comparison: Comparison) -> Table:
         for variant in comparison.variants
         for kind, accuracies in _expert_rows(variant)
     ]
-    caption = f"Accuracy in percent. The oracle takes the best answer of any expert to each question. {_SPREAD}"
+    caption = (
+        f"Accuracy in percent. The oracle takes the best answer of any expert to each question.{comparison.spread_note}"
+    )
     return Table("experts", "Experts", caption, ["Answers from", *comparison.tasks, "AP", "Runs"], rows)
 
 

@@ -58,6 +58,12 @@ def _check_fair(checkpoint: Checkpoint, scored: dict[str, Any], key: str) -> Non
                 f"{checkpoint.folder} was trained with {key}.{name}={trained['conditions'][name]}, and cannot be "
                 f"scored fairly with {value}"
             )
+    for task, style in (scored["disjoint_answers"] or {}).items():
+        if task in checkpoint.tasks and trained["disjoint_answers"][task] != style:
+            raise UserError(
+                f"{checkpoint.folder} learned task '{task}' as {trained['disjoint_answers'][task]}, and cannot be "
+                f"scored fairly with {style}; these follow the benchmark's own order of tasks and {key}.answer_prefixes"
+            )
     if trained["name"] != scored["name"]:
         logger.warning("The checkpoint was trained on %s, and is scored on %s.", trained["name"], scored["name"])
     elif scored["held_out"] > trained["held_out"]:

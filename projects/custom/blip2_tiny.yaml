@@ -2,6 +2,7 @@
 model:
   arch: blip2_t5_cl
   model_type: tiny
+  question_cleaning: lowercase
   decoding: {num_beams: 1, max_new_tokens: 32}
   method:
     name: dual_moe

@@ -2,6 +2,7 @@
 model:
   arch: blip_vqa_cl
   model_type: vqav2
+  question_cleaning: lowercase
   image_size: 224
   decoding: {num_beams: 1, max_new_tokens: 20}
   method:

@@ -130,3 +130,7 @@ def test_answers_that_cannot_be_written_are_found(model):
     long = "q z " * 20
     lost = ["猫"] if model.settings.arch == "blip_vqa_cl" else []  # the other tokenizer works on bytes
     assert model.backbone.unwritable({"Red", "007", "猫", long}) == [long, *lost]
+
+
+def test_lowercase_cleaning_keeps_punctuation(section):
+    assert build(section, question_cleaning="lowercase").backbone.clean_question("Is it 2.5 m?") == "is it 2.5 m?"

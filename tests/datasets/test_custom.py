@@ -3,11 +3,13 @@ import io
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from lavis_cl.datasets.readers.rows import read_rows
 from lavis_cl.errors import UserError
+from lavis_cl.metrics.answers import SCORERS
+from lavis_cl.metrics.disjoint import restore
 from tests.made_up_files import builder, write_photo
 
 FIELDS = ("image", "question", "answer", "task")
@@ -73,6 +75,7 @@ def test_files_read_the_same_however_they_were_saved(root, name, content):
 texts = st.text(st.characters(categories=["L", "N", "P", "S", "Zs"]) | st.just("\n"), min_size=1)
 
 
+@example(["£5", "m²", "iPhone™"], ",")
 @given(st.lists(texts.filter(lambda t: t == t.strip() and not t.startswith("=")), min_size=1), st.sampled_from(",;\t"))
 def test_any_text_in_utf_8_comes_back(tmp_path_factory, cells, delimiter):
     path = tmp_path_factory.getbasetemp() / "any.csv"
@@ -87,16 +90,12 @@ def test_any_text_in_utf_8_comes_back(tmp_path_factory, cells, delimiter):
 def test_another_code_page_is_never_misread_quietly_and_can_be_named(root, caplog, encoding, question):
     (root / "train.csv").write_bytes(f"{HEADER}photos/a.jpg,{question},x,t".encode(encoding))
     (root / "test.csv").write_text(f"{HEADER}photos/c.jpg,Why?,x,t")
-    try:
-        train_rows(root)
-        message = caplog.text
-    except UserError as error:
-        message = str(error)
-    assert "train.csv" in message and "'encoding'" in message
+    train_rows(root)
+    assert "train.csv is not Unicode" in caplog.text and "'encoding'" in caplog.text
     assert train_rows(root, encoding=encoding)[0][1] == question
 
 
-@pytest.mark.parametrize("cell", ["a b|2", "a b; 2", '["a b", 2]', "['a b', '2']"])
+@pytest.mark.parametrize("cell", ["a b|2", "a b; 2", '["a b", 2]', "['a b', '2']", "['a b' '2']", "a b\n2"])
 def test_several_answers_in_a_cell(root, cell):
     rows = [(*row[:2], cell, row[3]) for row in ROWS]
     (root / "train.csv").write_text(table(["image", "question", "answers", "task"], rows), "utf-8")
@@ -119,6 +118,9 @@ LINE = '{"image": "photos/a.jpg", "question": "Why?", "answer": "rain", "task": 
         ("train.csv", f"image,frage,answer,task\n{GOOD}", "line 1: expected a header"),
         ("train.csv", 'image,question,answers,task\na,b,"red, blue",t', "line 2: .*one answer or several"),
         ("train.csv", f"id,{HEADER}1,a,b,c,t\n1,a,b,c,t", "line 3: the question id 1 is used already"),
+        ("train.csv", 'image,question,answers,task\na,b,"red,blue",t', "line 2: .*one answer or several"),
+        ("train.csv", "image,question,task,answer,\na,b,t,1,000,", "line 2: more cells"),
+        ("train.csv", "image,question,answers,task\na,b,[{[1]:2}],t", "line 2: cannot read the list"),
         ("train.csv", HEADER, "holds no questions"),
         ("train.jsonl", f"{LINE}\n\n{LINE[:30]}\n{LINE}", "line 3: not valid JSON"),
         ("train.jsonl", LINE + "\n" + LINE.replace('"rain"', "true"), "line 2: 'answer' must be text"),
@@ -158,7 +160,7 @@ def test_the_scorer_follows_the_number_of_answers(root, counts, scorer):
     cells = (f"photos/c.jpg,Who?,{'|'.join('x' * count)},number\n" for count in counts)
     (root / "test.csv").write_text("image,question,answers,task\n" + "".join(cells))
     if scorer:
-        assert builder("custom", root).select().scorer == scorer
+        assert builder("custom", root).scorer == scorer
     else:
         with pytest.raises(UserError, match=r"set datasets\.custom\.scorer"):
             builder("custom", root).select()
@@ -174,3 +176,28 @@ def test_tagged_questions_count_only_when_their_tasks_are_learned_and_only_in_te
     (root / "both.csv").write_text("image,question,answer,tasks\nphotos/c.jpg,A?,x,number+colour")
     with pytest.raises(UserError, match=r"both\.csv, line 2: unknown task 'colour'; did you mean 'color'"):
         chosen.select()
+
+
+AWKWARD = ["A", "None", "0", "-5", "5", "C++", "C", "two", "T-shirt", "on the table", "Yes"]
+
+
+def write_awkward(root, votes):
+    for name in ("train", "test", "both"):
+        rows = [("photos/a.jpg", f"{name}?", "|".join([answer] * votes), "t") for answer in AWKWARD]
+        (root / f"{name}.csv").write_text(table(["image", "question", "answers", "task"], rows))
+
+
+@pytest.mark.parametrize("answers", ["original", "disjoint"])
+@pytest.mark.parametrize("settings", [{"votes": 1}, {"votes": 1, "scorer": "gqa"}, {"votes": 10}])
+def test_a_model_that_learned_every_target_scores_in_full(root, answers, settings):
+    write_awkward(root, settings["votes"])
+    chosen = builder("custom", root, answers=answers, scorer=settings.get("scorer"), compositional_file="both.csv")
+    selection = chosen.select()
+    learned = {r.id.split("-")[1]: r.target for r in selection.records["train", "t"]}
+    tagged = selection.compositional["tagged"]
+    for record in selection.records["test", "t"]:
+        assert SCORERS[chosen.scorer](learned[record.id.split("-")[1]], record.answers) == 1
+    for record in tagged.records:
+        if (number := record.id.split("-")[1]) != "1" or chosen.scorer == "text":  # normalising leaves nothing of "A"
+            assert SCORERS[tagged.scorer](restore(learned[number], chosen.styles or {}), record.answers) == 1
+    assert chosen.scorer != "text" or len(set(learned.values())) == len(AWKWARD)

@@ -61,6 +61,8 @@ def test_the_main_table_pools_seeds_and_orders_by_task_name(runs, written):
         assert found == pytest.approx([fmean(values), stdev(values)], abs=0.006)
     assert [float(rows["zero-shot"][task]) for task in TASKS] == a["zero_shot"]
     assert (rows["vanilla"]["Runs"], rows["vanilla"]["Routing"]) == ("2", "")
+    caption = (written / "tables/main.md").read_text("utf-8")
+    assert "over seeds and task orders" in caption and "do not all have the same task orders" in caption
 
 
 def test_standard_errors_are_binomial_for_right_or_wrong_answers(runs, written):
@@ -70,7 +72,9 @@ def test_standard_errors_are_binomial_for_right_or_wrong_answers(runs, written):
     assert [float(row[column]) for column in (*TASKS, "AP")] == pytest.approx(expected, abs=0.02)
 
 
-def test_experts_scored_by_a_later_evaluation_join_their_run(runs, written):
+def test_experts_scored_by_a_later_evaluation_join_their_run(runs, written, tmp_path):
+    assert main(["rescore", str(runs["plain"]), "--scorer", "text", "--out", str(tmp_path)]) == 0
+    assert list(Entry(tmp_path).experts) == TASKS
     assert results(runs["plain"])["experts"] is None
     (evaluation,) = runs["plain"].glob("evaluations/*")
     row = read_table(written, "experts")["dual_moe (fusion=false): last expert alone"]
@@ -111,6 +115,9 @@ def test_runs_with_another_scorer_or_other_data_are_kept_apart(runs, tmp_path, c
     out = report(tmp_path / "out", runs["a"], tmp_path / "text")
     assert "scorer gqa" in (out / "tables/main.md").read_text("utf-8")
     assert "differ in scorer" in (out / "tables/main-2.tex").read_text("utf-8") and "differ in scorer" in caplog.text
+    (out / "tables/mine.tex").touch()
+    report(out, runs["a"])
+    assert not list(out.glob("*/*-2.*")) and (out / "tables/mine.tex").exists()
 
 
 def test_a_copy_or_an_evaluation_of_a_run_is_not_counted_as_another_run(runs, tmp_path):

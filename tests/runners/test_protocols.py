@@ -64,7 +64,7 @@ def test_evaluation_adds_compositional_tests_and_refuses_the_other_split(vqa):
     outcome = commands.evaluate(config("uco_vqa", vqa, order, *tests, f"model.checkpoint={vqa}/run"))
     assert {name: test["questions"] for name, test in outcome["compositional"].items()} == {"coco_gqa": 1, "tagged": 1}
     assert outcome["benchmark"]["reconstruction"]
-    for option in ("split=shifted", "answers=original"):
+    for option in ("split=shifted", "answers=original", "answer_prefixes=[p,q,r,s,t,u,v,w]"):
         with pytest.raises(UserError, match="cannot be scored fairly"):
             commands.evaluate(config("uco_vqa", vqa, f"datasets.uco_vqa.{option}", f"model.checkpoint={vqa}/run"))
 

@@ -14,6 +14,7 @@ from lavis_cl.datasets.images import ImageFolder
 from lavis_cl.datasets.readers.rows import Row, read_rows
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.metrics.answers import fewest_references, normalize
 
 VQA_ANSWERS = 10
 # Undoes a word processor's curly apostrophes and dashes, and drops marks that nobody sees.
@@ -35,7 +36,7 @@ def read_tagged(
     known = {task.casefold(): task for task in tasks}
     records = []
     for row, record in _read(path, name, images, encoding):
-        tags = _items(row, "task" if "task" in row.fields else "tasks", separators="+|;,")
+        tags = _items(row, "task" if "task" in row.fields else "tasks", separators="+|;,\n")
         for tag in tags:
             if tag.casefold() not in known:
                 raise UserError(f"{row.where}: {unknown('task', tag, tasks)}")
@@ -43,10 +44,15 @@ def read_tagged(
     return records
 
 
-def scorer_for(records: Sequence[Record]) -> str | None:
+def has_votes(records: Sequence[Record]) -> bool | None:
     """Ten answers are ten people's votes, and fewer are alternatives. `None` if the records are of both kinds."""
-    kinds = {"vqa" if len(record.answers) >= VQA_ANSWERS else "text" for record in records}
+    kinds = {len(record.answers) >= VQA_ANSWERS for record in records}
     return kinds.pop() if len(kinds) == 1 else None
+
+
+def for_scorer(record: Record, scorer: str) -> Record:
+    """The VQA scorers count on references that are normalised already, as VQA v2's are."""
+    return replace(record, answers=tuple(map(normalize, record.answers))) if fewest_references(scorer) > 1 else record
 
 
 def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None) -> Iterator[tuple[Row, Record]]:
@@ -73,11 +79,12 @@ def _is_given(row: Row, key: str) -> bool:
 def _answers(row: Row) -> tuple[str, ...]:
     if not _is_given(row, "answers"):
         value = row.fields.get("answer")
-        return _items(row, "answer") if isinstance(value, list) else (_text(row, "answer", value),)
+        is_list = isinstance(value, list) or re.fullmatch(r"""(?s)\s*\[\s*['"].*['"]\s*]\s*""", str(value))
+        return _items(row, "answer") if is_list else (_text(row, "answer", value),)
     value = row.fields["answers"]
-    if isinstance(value, str) and re.fullmatch(r"[^\[|;]*, [^|;]*", value):
+    if isinstance(value, str) and re.fullmatch(r"[^\[|;\n]*,(?!\d{3}\b)[^|;\n]*", value):
         raise UserError(f"{row.where}: is {value!r} one answer or several? Put one in 'answer', or part them with |")
-    return _items(row, "answers", separators="|;")
+    return _items(row, "answers", separators="|;\n")
 
 
 def _items(row: Row, key: str, separators: str = "|") -> tuple[str, ...]:
@@ -97,7 +104,8 @@ def _items(row: Row, key: str, separators: str = "|") -> tuple[str, ...]:
 def _list_in_cell(row: Row, key: str, cell: str) -> Any:
     with suppress(ValueError):
         return json.loads(cell, parse_int=str, parse_float=str)
-    with suppress(ValueError, SyntaxError):
+    cell = re.sub(r"""(['"])\s+(['"])""", r"\1, \2", cell)  # NumPy leaves the commas out
+    with suppress(ValueError, SyntaxError, TypeError):
         return [str(item) if type(item) is int else item for item in ast.literal_eval(cell)]  # as pandas writes it
     raise UserError(f"{row.where}: cannot read the list in '{key}'; write it as a|b")
 

@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import charset_normalizer
+from bs4 import UnicodeDammit
 
 from lavis_cl.errors import UserError
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]  # the last is Excel's plain "CSV" in the West
+_ENCODINGS = [
+    "utf-8",
+    "windows-1252",
+]  # tried when there is no byte-order mark; the last is Excel's plain "CSV" in the West
 _HEADER_WITHIN = 20  # rows: a title may stand above the header
 _VALUE_START = re.compile(r"[^\s,\ufeff]")
 logger = logging.getLogger(__name__)
@@ -35,17 +38,20 @@ def read_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -
 
 
 def _read_text(path: Path, encoding: str | None) -> str:
-    match = charset_normalizer.from_path(
-        path, cp_isolation=[encoding] if encoding else _ENCODINGS, threshold=100 if encoding else 0.2, steps=1
-    ).best()
-    if match is None:
-        raise UserError(
-            f"{path} is not in {encoding or 'UTF-8, UTF-16 or Windows-1252'}; save it as UTF-8, or name its encoding "
-            "in the benchmark's key 'encoding'"
-        )
-    if match.encoding == "cp1252" and not encoding:
-        logger.warning("%s is read as Windows-1252. If it is not, set the benchmark's key 'encoding'.", path)
-    return re.sub(r"\r\n?", "\n", str(match).removeprefix("\ufeff"))
+    if encoding:
+        try:
+            text = path.read_text(encoding)
+        except (LookupError, UnicodeError) as error:
+            raise UserError(f"cannot read {path} with the benchmark's key 'encoding': {error}") from None
+    else:
+        decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
+        text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+        if not used.startswith("utf") and (word := re.search(r"[^\s,;]{0,20}[^\0-\x7f][^\s,;]{0,20}", text)):
+            logger.warning(
+                "%s is not Unicode, and is read as %s. If %r is garbled, set the benchmark's key 'encoding'.",
+                *(path, used, word[0]),
+            )
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def _field_name(text: str) -> str:
@@ -93,12 +99,12 @@ def _table_rows(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
     try:
         for cells in reader:
             if header is None:
-                header = cells
+                header = cells[: 1 + max(index for index, name in enumerate(cells) if name.strip())]
                 _fields([(name, "") for name in header if name.strip()])
-            elif any(map(str.strip, cells)) and cells != header:
+            elif any(map(str.strip, cells)) and cells[: len(header)] != header:
                 cells += [""] * (len(header) - len(cells))
                 if any(map(str.strip, cells[len(header) :])):
-                    raise ValueError(f"more cells than the header has; put text that holds {delimiter!r} in quotes")
+                    raise ValueError(f"more cells than the header names; put text that holds {delimiter!r} in quotes")
                 # ="007" is how a sheet is told to keep leading zeros.
                 values = (re.sub(r'^="(.*)"$', r"\1", cell) for cell in cells)
                 yield Row(where, _fields([pair for pair in zip(header, values, strict=False) if pair[0].strip()]))
