@@ -65,10 +65,15 @@ _LATEX = str.maketrans(
 )
 
 
+def _latex_cell(cell: Cell) -> str:
+    if isinstance(cell, Spread):
+        return _latex_cell(cell.mean) + ("" if cell.sd is None else rf"\textsubscript{{$\pm${cell.sd:.2f}}}")
+    return cell_text(cell).replace("-", "$-$") if isinstance(cell, float) else cell_text(cell).translate(_LATEX)
+
+
 def to_latex(table: Table) -> str:
     def line(row: Iterable[Cell]) -> str:
-        texts = (re.sub(r"^-(?=\d)", "$-$", cell_text(cell).translate(_LATEX)) for cell in row)
-        return " & ".join(texts) + r" \\"
+        return " & ".join(map(_latex_cell, row)) + r" \\"
 
     return "\n".join(
         [
@@ -76,6 +81,7 @@ def to_latex(table: Table) -> str:
             r"\begin{table*}",
             r"\centering",
             rf"\caption{{{f'{table.title}. {table.caption}'.translate(_LATEX)}}}",
+            r"\smallskip\setlength{\tabcolsep}{3pt}",
             r"\begin{adjustbox}{max width=\textwidth}",
             rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
             *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),

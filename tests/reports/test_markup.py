@@ -21,7 +21,10 @@ def test_markdown():
 
 
 def test_latex():
-    row = r"{[}a\textbar{}b{]} \textless{}i\textgreater{} \$x\_1\$ \textbackslash{}y \& {*}z{*} & $-$1.23 $\pm$ 0.50 \\"
+    row = (
+        r"{[}a\textbar{}b{]} \textless{}i\textgreater{} \$x\_1\$ \textbackslash{}y \& {*}z{*} & "
+        r"$-$1.23\textsubscript{$\pm$0.50} \\"
+    )
     assert row in to_latex(TABLE) and r"\caption{50\% of a\_b. }" in to_latex(TABLE)
 
 
