@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import cycle, islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ class DualMoESettings:
     fusion: bool = True
     fusion_percentile: float = 90.0
     fusion_max_images: int | None = None
+    questions_per_expert: int | None = None
     question_decoding: QuestionDecoding = field(default_factory=QuestionDecoding)
     question_lr_scale: float = 1.0
     answer_table_size: int = 100
@@ -45,7 +47,7 @@ class DualMoESettings:
 
     def __post_init__(self) -> None:
         require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
-        require_positive(self, "fusion_max_images", "question_lr_scale", "answer_table_size")
+        require_positive(self, "fusion_max_images", "questions_per_expert", "question_lr_scale", "answer_table_size")
         require_positive(self, "router_width", "router_steps", "router_lr")
         require(self.router_splice >= 0, "router_splice must not be negative")
 
@@ -154,6 +156,8 @@ class DualMoE(Method):
         images = sorted({record.image for record in task.records})
         chosen = set(random.sample(images, min(len(images), self.settings.fusion_max_images or len(images))))
         records = [record for record in task.records if record.image in chosen]
+        if count := self.settings.questions_per_expert:
+            records = list(islice(cycle(random.sample(records, len(records))), count))
 
         def write(batch: Batch) -> list[tuple[Generation, ...]]:
             by_expert = []

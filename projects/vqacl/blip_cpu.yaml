@@ -7,8 +7,8 @@ model:
   decoding: {num_beams: 1}
   method:
     name: dual_moe
-    fusion_max_images: 56
-    question_decoding: {num_beams: 1, temperature: 0.8, max_new_tokens: 20}
+    questions_per_expert: 96
+    question_decoding: {num_beams: 1, temperature: 0.9, max_new_tokens: 20}
     question_lr_scale: 6.0
     router_width: 64
     router_steps: 150
@@ -19,7 +19,7 @@ datasets:
   vqacl:
     root: ???
     image_filter: false
-    max_train_per_task: 80
+    max_train_per_task: 128
     max_test_per_task: 40
 
 run:
