@@ -21,6 +21,7 @@ setup(
         "salesforce-lavis>=1.0.1,<1.1",  # its git main calls itself 1.0.1
         "torch>=2.4,<3",
         "numpy>=1.23,<2",  # NumPy 2 breaks the OpenCV that LAVIS pins
+        "scipy>=1.10",
         "peft>=0.13.2,<0.14",  # later ones need a newer transformers than LAVIS allows
         "transformers>=4.26.1,<4.34",
         "huggingface_hub>=0.25,<1",

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from lavis_cl import __version__
 from lavis_cl.errors import UserError
@@ -16,7 +17,7 @@ from lavis_cl.reports.export import FORMATS, export
 from lavis_cl.reports.rescore import rescore
 from lavis_cl.reports.stored import StoredRun
 from lavis_cl.reports.text import format_counts, format_results
-from lavis_cl.runners import commands
+from lavis_cl.runners import commands, sweep
 from lavis_cl.runners.config import ContinualConfig
 
 QUICKSTART = Path(__file__).parent / "configs/quickstart.yaml"
@@ -58,6 +59,21 @@ def _quickstart(args: argparse.Namespace) -> None:
         _write_report([config.output_dir], config.output_dir / "report")
 
 
+def _compare(args: argparse.Namespace) -> None:
+    """train several methods, seeds and task orders, skip the finished runs, and write one report"""
+    configs = sweep.plan(args.cfg_path, args.methods, args.seeds, args.orders, args.options, args.out)
+    sweep.run_all(configs)
+    if is_first_process():
+        _write_report([config.output_dir for config in configs], args.out / "report", show_table=True)
+
+
+def _check_method(args: argparse.Namespace) -> None:
+    """run a method, such as your own, through the contract suite"""
+    from lavis_cl.contract.suite import check_method
+
+    check_method(args.name, args.options, _say)
+
+
 def _write_report(runs: Sequence[Path], out: Path, show_table: bool = False) -> None:
     from lavis_cl.reports.report import write_report  # Matplotlib is slow to import
 
@@ -93,19 +109,28 @@ def _parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def add(action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
-        command = subparsers.add_parser(action.__name__[1:], help=action.__doc__, description=action.__doc__)
+        name = action.__name__[1:].replace("_", "-")
+        command = subparsers.add_parser(name, help=action.__doc__, description=action.__doc__)
         command.set_defaults(action=action)
         return command
 
-    for action in (_quickstart, _train, _evaluate, _prepare):
+    for action in (_quickstart, _train, _evaluate, _prepare, _compare, _check_method):
         command = add(action)
-        if action is not _quickstart:
+        if action not in (_quickstart, _check_method):
             command.add_argument("--cfg-path", required=True, help="a project's YAML file")
         command.add_argument(
             "--options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override the file's keys"
         )
         if action is _prepare:
             command.add_argument("--counts-only", action="store_true", help="build no shards, and need no images")
+        if action is _check_method:
+            command.add_argument("name", help="the method; its file goes in --options model.method_file=FILE")
+        if action is _compare:
+            several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
+            command.add_argument("--methods", required=True, help='each a name, or "name key=value ..."', **several)
+            command.add_argument("--seeds", type=int, help="default: the project's", **several)
+            command.add_argument("--orders", help="each a published order's name, or a,b,c", **several)
+            command.add_argument("--out", required=True, type=_path, metavar="DIR")
 
     command = add(_report)
     command.add_argument("runs", nargs="+", type=_path, metavar="RUN", help="the folder of a run or an evaluation")

@@ -30,6 +30,16 @@ def require_positive(settings: object, *keys: str) -> None:
         require(value is None or value > 0, f"{key} must be above 0, not {value}")
 
 
+def require_not_negative(settings: object, *keys: str) -> None:
+    for key in keys:
+        require(getattr(settings, key) >= 0, f"{key} must not be negative")
+
+
+def require_fraction(settings: object, *keys: str) -> None:
+    for key in keys:
+        require(0 <= getattr(settings, key) <= 1, f"{key} must be from 0 to 1")
+
+
 def require_one_of(settings: object, **choices: Collection[Any]) -> None:
     for key, allowed in choices.items():
         value = getattr(settings, key)

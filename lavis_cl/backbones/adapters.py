@@ -1,14 +1,14 @@
 """Named LoRA adapters on a frozen backbone. The only place that decides which are active and which train."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from lavis_cl.settings import require, require_positive
 
@@ -22,6 +22,13 @@ class LoraSettings:
     def __post_init__(self) -> None:
         require_positive(self, "rank", "scale")
         require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
+
+
+@torch.no_grad()
+def blend(targets: Iterable[Tensor], sources: Iterable[Tensor], keep: float) -> None:
+    """One step of a moving average: target <- keep * target + (1 - keep) * source."""
+    for target, source in zip(targets, sources, strict=True):
+        target.lerp_(source, 1 - keep)
 
 
 class Adapters:
@@ -58,9 +65,7 @@ class Adapters:
         for parameter in self.parameters(name).values():
             parameter.data = parameter.data.float()
         if copy_of is not None:
-            with torch.no_grad():
-                for key, source in self.parameters(copy_of).items():
-                    self._parameter(name, key).copy_(source)
+            self.blend(name, copy_of, keep=0)
         self._activate(self._active)
         self.train_only(*self._trainable)
 
@@ -68,6 +73,14 @@ class Adapters:
         """The adapter's A and B matrices, under peft's key names."""
         keys = [f"{path}.{factor}.weight" for path in self._layers for factor in ("lora_A", "lora_B")]
         return {key: self._parameter(name, key) for key in keys}
+
+    def vector(self, name: str) -> Tensor:
+        """All of `parameters` in one dimension. Gradients flow through it."""
+        return nn.utils.parameters_to_vector(self.parameters(name).values())
+
+    def blend(self, target: str, source: str, keep: float) -> None:
+        """Moves the adapter `target` towards `source`, each factor on its own. `keep=0` copies."""
+        blend(self.parameters(target).values(), self.parameters(source).values(), keep)
 
     def train_only(self, *names: str) -> None:
         """Makes these adapters trainable and freezes all others."""

@@ -7,7 +7,8 @@ pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)-->
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -40,6 +41,15 @@ class Decoding:
         require(self.temperature >= 0, f"temperature must not be negative, not {self.temperature}")
         require(self.temperature == 0 or self.num_beams == 1, "temperature above 0 needs num_beams=1")
 
+    def options(self) -> dict[str, Any]:
+        """For transformers' `generate`."""
+        options: dict[str, Any] = {"num_beams": self.num_beams, "max_new_tokens": self.max_new_tokens}
+        if self.temperature > 0:
+            options |= {"do_sample": True, "temperature": self.temperature, "top_k": 0}
+        elif self.num_beams > 1:
+            options["length_penalty"] = self.length_penalty
+        return options
+
 
 @dataclass
 class BackboneSettings:
@@ -66,6 +76,12 @@ class BackboneSettings:
         require(self.image_size % patch == 0, f"image_size must be a multiple of the patch size, {patch}")
 
 
+def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """(batch, positions, ...) -> (batch, ...), in fp32, over the positions where `mask` is 1."""
+    weights = mask.reshape(*mask.shape, *[1] * (values.ndim - 2))
+    return (values.float() * weights).sum(1) / weights.sum(1)
+
+
 @dataclass
 class Fused:
     """Image-and-prompt states between encoder and decoder. A method may pool them or append to them."""
@@ -73,6 +89,10 @@ class Fused:
     states: Tensor  # (batch, positions, width)
     mask: Tensor  # (batch, positions), 0 at padding
     visual_positions: int = 0  # how many leading positions stand for the image alone
+
+    def pooled(self, start: int = 0, stop: int | None = None) -> Tensor:
+        """(batch, width): the mean of the states at these positions, without padding."""
+        return masked_mean(self.states[:, start:stop], self.mask[:, start:stop])
 
 
 @dataclass
@@ -86,7 +106,7 @@ class TokenLogits:
     def cross_entropy(self) -> Tensor:
         """(batch,): the mean of -log p(target) over each sample's tokens."""
         losses = F.cross_entropy(self.logits.float().flatten(0, 1), self.targets.flatten(), reduction="none")
-        return (losses.view_as(self.mask) * self.mask).sum(1) / self.mask.sum(1)
+        return masked_mean(losses.view_as(self.mask), self.mask)
 
 
 @dataclass(frozen=True)
@@ -94,6 +114,17 @@ class Generation:
     text: str
     log_prob: float  # the mean over its tokens, end-of-sequence included
     ended: bool  # False when it was cut off at `max_new_tokens`
+
+
+class _Bypass:
+    def __init__(self, branch: Callable[[Tensor], Tensor]) -> None:
+        self._branch = branch
+
+    def read(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._input = inputs[0]
+
+    def add(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + self._branch(self._input).to(output.dtype)
 
 
 class Backbone(nn.Module, ABC):
@@ -106,6 +137,7 @@ class Backbone(nn.Module, ABC):
     end_token_id: int
     adapters: Adapters
     fingerprint: str
+    features_are_pixels = False  # where the image encoder takes adapters, and so runs in `fuse`
 
     def __init__(self, settings: BackboneSettings) -> None:
         super().__init__()
@@ -120,6 +152,15 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def adapter_layers(self) -> list[str]:
         """The names of the linear layers that take adapters."""
+
+    @abstractmethod
+    def feed_forward_layers(self) -> list[tuple[str, str]]:
+        """The first and last linear layer of each feed-forward module, in the transformer that attends to the image."""
+
+    @property
+    @abstractmethod
+    def token_embeddings(self) -> nn.Embedding:
+        """The prompt's frozen input embeddings. They are as wide as the fused states."""
 
     @abstractmethod
     def encode_images(self, pixels: Tensor) -> Tensor:
@@ -147,25 +188,40 @@ class Backbone(nn.Module, ABC):
         return self.fuse(features, prompts)
 
     def decode(self, fused: Fused, targets: Sequence[str]) -> TokenLogits:
-        ids, mask = self._target_tokens(targets)
-        return TokenLogits(self._logits(fused, ids), ids, mask)
+        return self.decode_tokens(fused, *self._target_tokens(targets))
+
+    def decode_tokens(self, fused: Fused, targets: Tensor, mask: Tensor) -> TokenLogits:
+        """`decode` for the `targets` and `mask` of other `TokenLogits`."""
+        return TokenLogits(self._logits(fused, targets), targets, mask)
 
     @torch.no_grad()
-    def generate(self, fused: Fused, decoding: Decoding) -> list[Generation]:
-        options: dict[str, Any] = {"num_beams": decoding.num_beams, "max_new_tokens": decoding.max_new_tokens}
-        if decoding.temperature > 0:
-            options |= {"do_sample": True, "temperature": decoding.temperature, "top_k": 0}
-        elif decoding.num_beams > 1:
-            options["length_penalty"] = decoding.length_penalty
-        ids = self._search(fused, **options)
+    def search(self, fused: Fused, decoding: Decoding) -> TokenLogits:
+        """The logits of the tokens that the model itself writes."""
+        ids = self._search(fused, **decoding.options())
         is_end = (ids == self.end_token_id).long()
-        mask = (is_end.cumsum(1) - is_end == 0).long()
-        log_probs = -TokenLogits(self._logits(fused, ids), ids, mask).cross_entropy()
-        texts = self.tokenizer.batch_decode(ids, skip_special_tokens=True)
-        return [
-            Generation(text.strip(), log_prob, ended)
-            for text, log_prob, ended in zip(texts, log_probs.tolist(), is_end.bool().any(1).tolist(), strict=True)
-        ]
+        return self.decode_tokens(fused, ids, (is_end.cumsum(1) - is_end == 0).long())
+
+    def generate(self, fused: Fused, decoding: Decoding) -> list[Generation]:
+        found = self.search(fused, decoding)
+        texts = self.tokenizer.batch_decode(found.targets, skip_special_tokens=True)
+        losses, ended = found.cross_entropy().tolist(), (found.targets == self.end_token_id).any(1).tolist()
+        return [Generation(text.strip(), -loss, end) for text, loss, end in zip(texts, losses, ended, strict=True)]
+
+    def embed_questions(self, questions: Sequence[str]) -> Tensor:
+        """(batch, width): the mean input embedding of each bare question."""
+        ids, mask = self.tokenize([self.clean_question(question) for question in questions])
+        return masked_mean(self.token_embeddings(ids), mask)
+
+    @contextmanager
+    def beside(self, branches: Mapping[tuple[str, str], Callable[[Tensor], Tensor]]) -> Iterator[None]:
+        """For adapters other than LoRA. Inside the block, the branch under (first, last) reads the input of the layer
+        `first`, and its result is added to the output of the layer `last`."""
+        with ExitStack() as hooks:
+            for (first, last), branch in branches.items():
+                bypass = _Bypass(branch)
+                hooks.enter_context(self.get_submodule(first).register_forward_pre_hook(bypass.read))
+                hooks.enter_context(self.get_submodule(last).register_forward_hook(bypass.add))
+            yield
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Padded ids and mask. Text that spells a control token, such as `</s>`, is broken up to stay text."""
@@ -182,6 +238,16 @@ class Backbone(nn.Module, ABC):
         ids, _ = self._target_tokens(texts)
         written = self.tokenizer.batch_decode(ids[:, : self.settings.decoding.max_new_tokens], skip_special_tokens=True)
         return [text for text, back in zip(texts, written, strict=True) if plain_text(text) != plain_text(back)]
+
+    def layer_sizes(self, name: str) -> tuple[int, int]:
+        """The input and output size of a linear layer."""
+        layer: Any = self.get_submodule(name)
+        return layer.in_features, layer.out_features
+
+    @property
+    def width(self) -> int:
+        """Of the fused states."""
+        return self.token_embeddings.embedding_dim
 
     @property
     def device(self) -> torch.device:

@@ -135,6 +135,14 @@ class Blip2T5Backbone(Backbone):
     def adapter_layers(self) -> list[str]:
         return [name for name, _ in self.named_modules() if _ADAPTED.fullmatch(name)]
 
+    def feed_forward_layers(self) -> list[tuple[str, str]]:
+        layers = (f"Qformer.bert.encoder.layer.{index}" for index in range(len(self.Qformer["bert"].encoder.layer)))
+        return [(f"{layer}.intermediate_query.dense", f"{layer}.output_query.dense") for layer in layers]
+
+    @property
+    def token_embeddings(self) -> nn.Embedding:
+        return self.t5_model.encoder.embed_tokens
+
     def encode_images(self, pixels: Tensor) -> Tensor:
         return self.ln_vision(self.visual_encoder(pixels))
 
@@ -150,7 +158,7 @@ class Blip2T5Backbone(Backbone):
     def read(self, visual: Tensor, prompts: Sequence[str]) -> Fused:
         """Runs T5's encoder on `visual`, (batch, queries, T5 width), followed by the prompt."""
         ids, mask = self.tokenize(prompts)
-        embeddings = torch.cat([visual, self.t5_model.encoder.embed_tokens(ids)], dim=1)
+        embeddings = torch.cat([visual, self.token_embeddings(ids)], dim=1)
         mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)
         states = self.t5_model.encoder(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state
         return Fused(states, mask, visual_positions=visual.shape[1])

@@ -24,6 +24,7 @@ from lavis_cl.files import read_json
 from lavis_cl.settings import require
 
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
+_ADAPTED_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.(attn\.qkv|mlp\.fc[12])")
 
 # Hugging Face's name -> LAVIS's, for the image encoder. The text modules' names agree already.
 _VISION_NAMES = (
@@ -43,16 +44,17 @@ _VISION_NAMES = (
 class BlipVQASettings(BackboneSettings):
     pretrained: str = MISSING  # a Hugging Face name or folder, or a LAVIS checkpoint's URL or file
     tokenizer: str = MISSING
+    adapt_image_encoder: bool = False
     vit_config: dict[str, Any] = field(default_factory=dict)
     med_config: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.check_sizes(vit_config=inspect.signature(VisionTransformerEncoder).parameters, med_config=_med_defaults())
+        self.check_sizes(vit_config=inspect.signature(VisionTransformerEncoder).parameters, med_config=med_defaults())
         require(not is_weight_file(self.tokenizer), "tokenizer must be a Hugging Face name or folder, not a file")
 
 
-def _med_defaults() -> dict[str, Any]:
+def med_defaults() -> dict[str, Any]:
     return read_json(Path(get_abs_path("configs/models/med_config.json")))
 
 
@@ -60,13 +62,13 @@ class _RememberingLinear(nn.Linear):
     """Projects the same tensor only once in a row.
 
     LAVIS's cross-attention projects its whole source again on every call: the question at each decoding step, and the
-    image for each expert. Those projections are most of BLIP's cost in generation.
+    image for each expert or teacher. Those projections are most of BLIP's cost in generation.
     """
 
     _last: tuple[Tensor, Tensor] | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() and input.requires_grad:
             self._last = None
             return super().forward(input)
         if self._last is None or self._last[0] is not input:
@@ -100,9 +102,10 @@ class BlipVQABackbone(Backbone):
         self.tokenizer.add_special_tokens({"bos_token": "[DEC]"})
         self.tokenizer.add_special_tokens({"additional_special_tokens": ["[ENC]"]})
         self.end_token_id = self.tokenizer.sep_token_id
+        self.features_are_pixels = settings.adapt_image_encoder
 
         self.visual_encoder = VisionTransformerEncoder(img_size=settings.image_size, **settings.vit_config)
-        sizes = _med_defaults() | settings.med_config
+        sizes = med_defaults() | settings.med_config
         with no_init_weights():  # the encoder attends to the image, and the decoder to the encoder
             encoder_config = BertConfig(**sizes | {"encoder_width": self.visual_encoder.embed_dim})
             self.text_encoder = XBertEncoder(encoder_config, add_pooling_layer=False)
@@ -123,12 +126,23 @@ class BlipVQABackbone(Backbone):
         return {"pretrained": settings.pretrained, "tokenizer": settings.tokenizer}
 
     def adapter_layers(self) -> list[str]:
-        return [name for name, _ in self.named_modules() if _ADAPTED.fullmatch(name)]
+        patterns = [_ADAPTED, _ADAPTED_IN_VIT] if self.features_are_pixels else [_ADAPTED]
+        return [name for name, _ in self.named_modules() if any(pattern.fullmatch(name) for pattern in patterns)]
+
+    def feed_forward_layers(self) -> list[tuple[str, str]]:
+        layers = (f"text_encoder.encoder.layer.{index}" for index in range(len(self.text_encoder.encoder.layer)))
+        return [(f"{layer}.intermediate.dense", f"{layer}.output.dense") for layer in layers]
+
+    @property
+    def token_embeddings(self) -> nn.Embedding:
+        return self.text_encoder.get_input_embeddings()
 
     def encode_images(self, pixels: Tensor) -> Tensor:
-        return self.visual_encoder.forward_features(pixels)
+        return pixels if self.features_are_pixels else self.visual_encoder.forward_features(pixels)
 
     def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+        if self.features_are_pixels:
+            features = self.visual_encoder.forward_features(features)
         ids, mask = self.tokenize(prompts)
         ids[:, 0] = self.tokenizer.convert_tokens_to_ids("[ENC]")
         output = self.text_encoder(ids, attention_mask=mask, encoder_hidden_states=features, return_dict=True)

@@ -13,7 +13,7 @@ from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
 from lavis_cl.datasets import selection
 from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.readers.own import for_scorer, has_votes, read_tagged
-from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.selection import CompositionalTest, Groups, Selection
 from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
@@ -34,6 +34,7 @@ class Benchmark:
     compositional_scorers: dict[str, str]
     splits: dict[str, dict[str, ShardSet]]  # split -> task -> shards
     cache_dir: Path
+    unlabelled: Sequence[Sample] = ()
 
 
 class ContinualBuilder(BaseDatasetBuilder, ABC):
@@ -48,9 +49,9 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
 
     images: ImageSource
 
-    def __init__(self, cfg: Any = None) -> None:
+    def __init__(self, cfg: Any = None, key: str | None = None) -> None:
         super().__init__(cfg)
-        self.key = f"datasets.{self.NAME}"
+        self.key = key or f"datasets.{self.NAME}"
         self.settings: Any = parse_settings(self.Settings, self.config, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
         self.locate_sources()

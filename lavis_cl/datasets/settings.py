@@ -22,6 +22,7 @@ class BuilderSettings:
     compositional_file: str | None = None
     compositional_images: str | None = None
     encoding: str | None = None  # of the user's own files
+    unlabelled: dict[str, Any] = field(default_factory=dict)  # a second data set's `name`, and its keys
     cache_dir: str | None = None
     images_per_shard: int = 2000
     vis_processor: dict[str, Any] = field(default_factory=dict)

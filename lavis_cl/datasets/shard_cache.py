@@ -43,7 +43,7 @@ def cached_shards(
 def _hash_inputs(request: ShardRequest, images_per_shard: int) -> str:
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, images_per_shard, request.task]).encode())
     for r in request.records:
-        digest.update(json.dumps([r.id, r.image, r.question, r.answers, r.combines, r.group]).encode())
+        digest.update(json.dumps([r.id, r.image, r.question, r.answers, r.combines, r.group, r.category]).encode())
     for image in sorted({record.image for record in request.records}):
         digest.update(json.dumps(request.images.stamp(image)).encode())
     return digest.hexdigest()

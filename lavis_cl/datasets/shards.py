@@ -69,12 +69,16 @@ def write_shards(
 
 def _describe(image: str, data: bytes, records: Sequence[Record]) -> bytes:
     questions = [{key: getattr(r, key) for key in ("id", "question", "answers", "combines", "group")} for r in records]
+    for question, record in zip(questions, records, strict=True):
+        if record.category is not None:
+            question["category"] = record.category
     return json.dumps({"image": image, "sha256": hashlib.sha256(data).hexdigest(), "questions": questions}).encode()
 
 
 def _record(stored: dict[str, Any], image: str, task: str) -> Record:
     answers = tuple(map(sys.intern, stored["answers"]))
-    return Record(stored["id"], image, stored["question"], answers, task, tuple(stored["combines"]), stored["group"])
+    tags = {"combines": tuple(stored["combines"]), "group": stored["group"], "category": stored.get("category")}
+    return Record(stored["id"], image, stored["question"], answers, task, **tags)
 
 
 def _damaged(path: Path, cause: object) -> UserError:

@@ -44,7 +44,7 @@ class UCoVQABuilder(VQABuilder):
     def read_records(self) -> Iterator[tuple[str, Record]]:
         for split, source in self._read_vqa_cp() if self.is_shifted else self.read_karpathy_questions():
             if (task := uco_task(source.kind)) and self.passes_filter(source):
-                yield split, source.as_record(task)
+                yield split, source.as_record(task, category=self.category(source))
 
     def _read_vqa_cp(self) -> Iterator[tuple[str, SourceQuestion]]:
         for split in ("train", "test"):

@@ -60,6 +60,10 @@ class VQABuilder(FolderBuilder):
         """VQACL's loaders keep an image only if its COCO category id is below 80, and the published counts show it."""
         return not self.settings.image_filter or self.categories.get(source.image_id, 80) < 80
 
+    def category(self, source: SourceQuestion) -> int | None:
+        """Of an image that passes the filter. Without the filter, the map of categories is not read."""
+        return self.categories[source.image_id] if self.settings.image_filter else None
+
     def read_karpathy_questions(self) -> Iterator[tuple[str, SourceQuestion]]:
         """(split, question) for all of VQA v2 that has answers."""
         if self.source == "lavis":

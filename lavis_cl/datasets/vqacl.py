@@ -64,7 +64,7 @@ class VQACLBuilder(VQABuilder):
             if task and self.passes_filter(source):
                 group = _GROUP_OF[self.categories[source.image_id]] if novel or self.settings.object_groups else None
                 if not (novel and group == novel and split == "train" and task != self.tasks[0]):
-                    yield split, source.as_record(task, group)
+                    yield split, source.as_record(task, group, self.category(source))
 
     def _questions(self) -> Iterator[tuple[str, str | None, SourceQuestion]]:
         if self.source != "partitions":

@@ -1,6 +1,28 @@
-"""One file per continual-learning method. Importing this registers them."""
+"""One file per continual-learning method. Importing this registers them.
 
-from lavis_cl.methods import dual_moe, vanilla
-from lavis_cl.methods.base import Answer, Batch, Method, TaskData, register_method
+The names in `__all__` are what a user's own method is written with: see docs/extending.md.
+"""
 
-__all__ = ["Answer", "Batch", "Method", "TaskData", "dual_moe", "register_method", "vanilla"]
+from lavis_cl.methods import (  # noqa: F401
+    cl_moe,
+    cls_er,
+    der,
+    dual_moe,
+    er,
+    ewc,
+    gab,
+    joint,
+    layered_lora,
+    lwf,
+    madq,
+    mas,
+    moe_adapters,
+    vqacl,
+    vs,
+    zaf,
+)
+from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, Step, TaskData
+from lavis_cl.methods.registry import register_method
+from lavis_cl.methods.vanilla import ADAPTER, Vanilla
+
+__all__ = ["ADAPTER", "Answer", "Batch", "Kept", "Loss", "Method", "Step", "TaskData", "Vanilla", "register_method"]

@@ -2,24 +2,25 @@
 
     add_task, begin_task, (loss, after_step) for every step, end_task, and then answer for the test questions.
 
-A method never calls `backward`, touches a file or asks for its rank. Outside `loss` and `after_step`, all ranks see
-the same data and the same random state, so they stay equal without the method's help.
+A method never calls `backward`, touches a file or asks for its rank. In `loss`, each rank has its own batch and random
+state, so `loss` must change nothing that lasts. In every other hook, all ranks see the same data and the same random
+state, and so stay equal without the method's help.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone
-from lavis_cl.datasets.records import Record
-from lavis_cl.errors import UserError, unknown
-from lavis_cl.settings import parse_settings
+from lavis_cl.backbones.base import Backbone, Fused, TokenLogits
+from lavis_cl.datasets.records import Record, Sample
 
 T = TypeVar("T")
-M = TypeVar("M", bound=type["Method"])
+AdapterNames = str | Sequence[str] | None  # one adapter, the sum of several, or the bare backbone
 
 
 @dataclass
@@ -33,9 +34,49 @@ class Batch:
     def __getitem__(self, rows: list[int]) -> "Batch":
         return Batch(self.features[rows], [self.records[row] for row in rows])
 
+    def __add__(self, other: "Batch") -> "Batch":
+        return Batch(torch.cat([self.features, other.features]), self.records + other.records)
+
     @property
     def questions(self) -> list[str]:
         return [record.question for record in self.records]
+
+    @property
+    def targets(self) -> list[str]:
+        return [record.target for record in self.records]
+
+    def cross_entropy(self, predicted: TokenLogits) -> Tensor:
+        """(batch,): of the logits for these targets, with the weights of `run.target_rule`."""
+        losses = predicted.cross_entropy()
+        return losses * losses.new_tensor([record.weight for record in self.records])
+
+
+class Loss:
+    """Named scalars, each a mean over the batch. Their sum is minimised, and each is logged.
+
+    `notes` carry what was computed on the way to `after_step`. Tensors among them must be detached and on the CPU.
+    """
+
+    def __init__(self, notes: Iterable[Any] = (), **terms: Tensor) -> None:
+        self.notes = list(notes)
+        self.terms = terms
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.notes + other.notes, **self.terms, **other.terms)
+
+    @property
+    def total(self) -> Tensor:
+        return torch.stack([term.float() for term in self.terms.values()]).sum()
+
+
+@dataclass(frozen=True)
+class Step:
+    """An optimiser step, as seen over all ranks and accumulated batches."""
+
+    records: list[Record]
+    notes: list[Any]  # of its losses, with the batches in the order of `records`
+    number: int  # from 1, within the task
+    total: int  # of the task
 
 
 @dataclass(frozen=True)
@@ -44,14 +85,45 @@ class Answer:
     expert: int | None = None  # the index of the task whose expert answered, for methods that route
 
 
+@dataclass(frozen=True)
+class Kept:
+    """Bytes that a method keeps of old data."""
+
+    images: int = 0
+    questions: int = 0
+    answers: int = 0
+    statistics: int = 0
+
+
+def text_bytes(texts: Iterable[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
+
+
 class TaskData(Protocol):
     """The current task's training data, and the work that the runner does on a method's behalf."""
 
     name: str
     records: Sequence[Record]
+    unlabelled: Sequence[Sample]  # from a second data set, for a method that `needs_unlabelled`
+
+    def sample(self, record: Record) -> Sample:
+        """The record with its image, which must be one of this task's."""
+
+    def load(self, samples: Sequence[Sample]) -> Batch:
+        """A batch for training, from samples of any task."""
 
     def map(self, function: Callable[[Batch], list[T]], records: Sequence[Record], description: str) -> list[T]:
-        """One result per record, computed without gradients and shared out over the ranks. Every rank gets them all."""
+        """What `function` returns for the batches of `records`, joined in order. It runs without gradients, shared
+        out over the ranks, and every rank gets the whole."""
+
+    def mean_gradient(
+        self,
+        objective: Callable[[Batch], Tensor],
+        parameters: Sequence[Tensor],
+        records: Sequence[Record],
+        measure: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """The mean of `measure(gradient of objective)` over the records, each a batch of its own, as one vector."""
 
     def fit(self, module: nn.Module, losses: Iterable[Tensor], learning_rate: float) -> None:
         """Takes one Adam step on `module` for each loss drawn, and leaves it frozen and equal on all ranks."""
@@ -67,6 +139,7 @@ class Method(nn.Module, ABC):
 
     Settings: ClassVar[type] = NoSettings
     has_experts: ClassVar[bool] = False  # one per task, which `answer_as` can ask directly
+    needs_unlabelled: ClassVar[bool] = False
     backbone: Backbone
 
     def __init__(self, backbone: Backbone, settings: Any) -> None:
@@ -74,6 +147,12 @@ class Method(nn.Module, ABC):
         self.__dict__["backbone"] = backbone  # not a submodule: its weights are no part of the method's state
         self.settings = settings
         self.tasks: list[str] = []
+
+    # The hooks
+
+    def lessons(self, tasks: Sequence[str]) -> list[list[str]]:
+        """The tasks, in their order, cut into the groups that are learned at once."""
+        return [[task] for task in tasks]
 
     def add_task(self, name: str) -> None:
         """Creates the adapters and layers that a task needs. Also called, without data, to rebuild a checkpoint."""
@@ -88,11 +167,14 @@ class Method(nn.Module, ABC):
         return [([p for p in (*self.backbone.parameters(), *self.parameters()) if p.requires_grad], 1.0)]
 
     @abstractmethod
-    def loss(self, batch: Batch) -> Tensor:
-        """A scalar: the mean over the batch."""
+    def loss(self, batch: Batch) -> Loss: ...
 
-    def after_step(self) -> None:
-        """Follows each update of the parameters."""
+    def updates(self) -> list[Callable[[Batch], Loss]]:
+        """The losses of one step. Each gets the same batch, and an update of the parameters to itself."""
+        return [self.loss]
+
+    def after_step(self, step: Step) -> None:
+        """Follows a step's last update, without gradients."""
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
         """Returns what the results should say about this task, as JSON values.
@@ -109,46 +191,46 @@ class Method(nn.Module, ABC):
         raise NotImplementedError
 
     def export_state(self) -> dict[str, Any]:
-        """The state that is not a tensor, as JSON values."""
+        """The state outside parameters and buffers. Each value is a tensor, or else JSON."""
         return {}
 
     def restore_state(self, state: dict[str, Any]) -> None:
         """The inverse of `export_state`."""
 
-    def answer_loss(self, adapter: str, batch: Batch) -> Tensor:
-        """Cross-entropy of the answers under `adapter`, averaged over each sample's tokens, then over samples."""
-        with self.backbone.adapters.use(adapter):
-            fused = self.backbone.fuse_questions(batch.features, batch.questions)
-            return self.backbone.decode(fused, [record.target for record in batch.records]).cross_entropy().mean()
+    def kept(self) -> Kept:
+        return Kept(statistics=sum(buffer.nbytes for buffer in self.buffers()))
 
-    def answer_with(self, adapter: str | None, features: Tensor, questions: Sequence[str]) -> list[str]:
-        """The answers of one adapter, or with `None` of the bare backbone."""
-        with self.backbone.adapters.use(*([adapter] if adapter else [])):
-            fused = self.backbone.fuse_questions(features, questions)
-            return [generation.text for generation in self.backbone.generate(fused, self.backbone.settings.decoding)]
+    # What the hooks are written with
 
+    @property
+    def is_first_task(self) -> bool:
+        return len(self.tasks) == 1
 
-_METHODS: dict[str, type[Method]] = {}
+    def using(self, adapters: AdapterNames) -> AbstractContextManager[None]:
+        return self.backbone.adapters.use(*([adapters] if isinstance(adapters, str) else adapters or ()))
 
+    def predict(self, adapters: AdapterNames, batch: Batch) -> TokenLogits:
+        """The logits of the batch's targets."""
+        with self.using(adapters):
+            return self.backbone.decode(self.backbone.fuse_questions(batch.features, batch.questions), batch.targets)
 
-def register_method(name: str) -> Callable[[M], M]:
-    """Makes a method available as `model.method.name`."""
+    def answer_loss(self, adapters: AdapterNames, batch: Batch) -> Tensor:
+        """Cross-entropy of the answers, averaged over each sample's tokens, then over samples."""
+        return batch.cross_entropy(self.predict(adapters, batch)).mean()
 
-    def register(method: M) -> M:
-        if name in _METHODS:
-            raise KeyError(f"a method named {name!r} is registered already")
-        _METHODS[name] = method
-        return method
+    def answer_with(self, adapters: AdapterNames, features: Tensor, questions: Sequence[str]) -> list[str]:
+        with self.using(adapters):
+            return self.answer_from(self.backbone.fuse_questions(features, questions))
 
-    return register
+    def answer_from(self, fused: Fused) -> list[str]:
+        """Call it inside `using`: on BLIP the decoder has adapters too."""
+        return [generation.text for generation in self.backbone.generate(fused, self.backbone.settings.decoding)]
 
-
-def parse_method(section: dict[str, Any]) -> tuple[type[Method], Any]:
-    """The class and the checked settings that `model.method` names."""
-    settings = dict(section)
-    name = settings.pop("name")
-    if str(name) not in _METHODS:
-        raise unknown("method", name, _METHODS)
-    if settings and _METHODS[name].Settings is NoSettings:
-        raise UserError(f"unknown key 'model.method.{next(iter(settings))}'; {name} has no settings")
-    return _METHODS[name], parse_settings(_METHODS[name].Settings, settings, "model.method")
+    def answer_routed(self, routes: Sequence[int], features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        """Each question goes to `answer_as` of the expert that `routes` names for it."""
+        answers: dict[int, Answer] = {}
+        for expert in set(routes):
+            rows = [row for row, route in enumerate(routes) if route == expert]
+            texts = self.answer_as(expert, features[rows], [questions[row] for row in rows])
+            answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
+        return [answers[row] for row in range(len(questions))]

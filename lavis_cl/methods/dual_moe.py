@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from lavis_cl.backbones.base import Backbone, Decoding, Fused, Generation
 from lavis_cl.datasets.records import Record
-from lavis_cl.methods.base import Answer, Batch, Method, TaskData, register_method
-from lavis_cl.methods.fusion import Candidate, describe, examples, most_confident, well_formed
-from lavis_cl.methods.router import LstmRouter
+from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, TaskData, text_bytes
+from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
+from lavis_cl.methods.parts.router import LstmRouter
+from lavis_cl.methods.registry import register_method
 from lavis_cl.settings import require, require_positive
 
 VQG_PROMPT = "Generate a {task} question for the image where the possible answers are {answers}"
@@ -108,8 +109,8 @@ class DualMoE(Method):
         scales = {vqa(self.newest): 1.0, vqg(self.newest): self.settings.question_lr_scale}
         return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
 
-    def loss(self, batch: Batch) -> Tensor:
-        loss = self.answer_loss(vqa(self.newest), batch)
+    def loss(self, batch: Batch) -> Loss:
+        loss = Loss(answer=self.answer_loss(vqa(self.newest), batch))
         real = batch[[row for row, record in enumerate(batch.records) if not record.generated]]
         if not real:
             return loss
@@ -119,7 +120,7 @@ class DualMoE(Method):
         with self.backbone.adapters.use(vqg(self.newest)):
             fused = self._fuse_answers(self.newest, real.features, [r.ranked_answers()[:3] for r in real.records])
             # Fused samples count as 0. A mean over the real ones would vary with how ranks share out a step.
-            return loss + self.backbone.decode(fused, targets).cross_entropy().sum() / len(batch)
+            return loss + Loss(question=self.backbone.decode(fused, targets).cross_entropy().sum() / len(batch))
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
         self.backbone.adapters.train_only()
@@ -128,13 +129,7 @@ class DualMoE(Method):
         return self._report
 
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
-        routes = self.router.route(questions)
-        answers: dict[int, Answer] = {}
-        for expert in set(routes):
-            rows = [row for row, route in enumerate(routes) if route == expert]
-            texts = self.answer_as(expert, features[rows], [questions[row] for row in rows])
-            answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
-        return [answers[row] for row in range(len(questions))]
+        return self.answer_routed(self.router.route(questions), features, questions)
 
     def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
         return self.answer_with(vqa(expert), features, questions)
@@ -144,6 +139,10 @@ class DualMoE(Method):
 
     def restore_state(self, state: dict[str, Any]) -> None:
         self.answer_tables = state["answer_tables"]
+
+    def kept(self) -> Kept:
+        answers = [answer for table in self.answer_tables for answer in table]
+        return Kept(answers=text_bytes(answers), statistics=8 * len(answers))
 
     def _fuse_answers(self, expert: int, features: Tensor, answers: Sequence[Sequence[str]]) -> Fused:
         prompts = [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]

@@ -42,7 +42,8 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
     routing = [_routing(row, tasks) for row in rows]
     metrics = dict.fromkeys(METRICS)
     if complete:
-        metrics = summarize_row(matrix[-1], zero_shot) if CHECKPOINT in stages else summarize(matrix, zero_shot)
+        is_sequence = CHECKPOINT not in stages and len(matrix) == len(tasks)
+        metrics = summarize(matrix, zero_shot) if is_sequence else summarize_row(matrix[-1], zero_shot)
     novel = about["benchmark"]["novel_composition"]
     return {
         "complete": complete,

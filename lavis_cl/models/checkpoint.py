@@ -17,7 +17,10 @@ FORMAT_VERSION = 1
 ABOUT = "checkpoint.json"
 TENSORS = "tensors.safetensors"
 # With another value in one of these, the stored tensors would load and then mean something else.
-_BINDING_KEYS = re.compile(r"arch|image_size|prompt|question_cleaning|lora\.(rank|scale)|method\.name|\w+_config\..*")
+_BINDING_KEYS = re.compile(
+    r"arch|image_size|prompt|question_cleaning|adapt_image_encoder|lora\.(rank|scale)|method\.name|\w+_config\..*"
+)
+_STATE = "state/"  # before the names of the tensors in a method's `export_state`
 
 
 class Checkpoint:
@@ -50,11 +53,15 @@ class Checkpoint:
         return checkpoint
 
     @staticmethod
-    def write(folder: Path, about: dict[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def write(folder: Path, about: dict[str, Any], tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+        in_state = {key: value for key, value in state.items() if isinstance(value, Tensor)}
+        about = about | {"method_state": {key: value for key, value in state.items() if key not in in_state}}
+        about["state_tensors"] = list(in_state)
+        tensors = {**tensors, **{_STATE + key: value for key, value in in_state.items()}}
         with replacing(folder) as temporary:
             write_json(temporary / ABOUT, {"format_version": FORMAT_VERSION, **about})
             # On a GPU the LSTM's tensors share one block of memory, which safetensors refuses.
-            save_file({key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}, temporary / TENSORS)
+            save_file({key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}, temporary / TENSORS)
 
     def check_settings(self, section: dict[str, Any]) -> None:
         found = differences(self.about["model"], section)
@@ -62,16 +69,19 @@ class Checkpoint:
         if changed:
             raise UserError(f"{self.folder} was trained with other settings: {'; '.join(changed)}")
 
-    def copy_into(self, tensors: Mapping[str, Tensor]) -> None:
-        """Fills `tensors` in place. The file must hold exactly these names and shapes."""
+    def restore(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Fills `tensors` in place, and returns the method's state. The file must have just these names and shapes."""
         path = self.folder / TENSORS
         try:
             stored = load_file(path)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}") from None
-        if missing := sorted(tensors.keys() - stored.keys()):
+        in_state = {_STATE + key: key for key in self.about.get("state_tensors", ())}
+        if missing := sorted({*tensors, *in_state} - stored.keys()):
             raise UserError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")
+        state = self.about["method_state"] | {key: stored.pop(name) for name, key in in_state.items()}
         for key, value in stored.items():
             if key not in tensors or tensors[key].shape != value.shape:
                 raise UserError(f"{path} does not fit the configured model: {key} is unexpected or has another shape")
             tensors[key].copy_(value)
+        return state

@@ -1,5 +1,7 @@
 """A frozen backbone joined to a continual method, as a LAVIS model."""
 
+import hashlib
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,18 +10,20 @@ from typing import Any, ClassVar
 import torch
 from lavis.models.base_model import BaseModel
 from omegaconf import DictConfig, OmegaConf
+from safetensors.torch import save
 from torch import Tensor
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings
 from lavis_cl.backbones.weights import check_exists
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.methods.base import Answer, Batch, Method, parse_method
+from lavis_cl.methods.base import Answer, Batch, Method
+from lavis_cl.methods.registry import import_method_file, parse_method
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.settings import parse_settings
 
 DEFAULT_METHOD = "dual_moe"
 _CPU = torch.device("cpu")
-_OWN_KEYS = ("arch", "model_type", "method", "checkpoint")  # the rest of the `model` section is the backbone's
+_OWN_KEYS = ("arch", "model_type", "method", "method_file", "checkpoint")  # the other keys are the backbone's
 
 
 def shipped_configs(family: str, *model_types: str) -> dict[str, str]:
@@ -37,7 +41,7 @@ class ModelSettings:
     method: Any
 
     def as_section(self) -> dict[str, Any]:
-        """The `model` section, with every default filled in."""
+        """The `model` section with every default, and without `method_file`: no stored file may name code to run."""
         method = {"name": self.method_name, **asdict(self.method)}
         return {"arch": self.arch, "model_type": self.model_type, **asdict(self.backbone), "method": method}
 
@@ -78,8 +82,9 @@ class ContinualModel(BaseModel):
         backbone = parse_settings(cls.BACKBONE.Settings, section, "model", other_keys=_OWN_KEYS)
         for key, source in cls.BACKBONE.weight_sources(backbone).items():
             check_exists(key, source)
-        method_class, method_settings = parse_method(method)
-        return ModelSettings(cfg.arch, cfg.model_type, backbone, method["name"], method_class, method_settings)
+        if file := section.get("method_file"):
+            import_method_file(Path(str(file)))
+        return ModelSettings(cfg.arch, cfg.model_type, backbone, method["name"], *parse_method(method))
 
     @classmethod
     def from_config(cls, cfg: DictConfig) -> "ContinualModel":
@@ -99,9 +104,11 @@ class ContinualModel(BaseModel):
         self.method.add_task(name)
         self.method.to(self.device).train(self.training)
 
-    def forward(self, batch: Batch) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, update: int = 0) -> dict[str, Any]:
+        """The loss for one of the method's `updates`."""
         with self.autocast():
-            return {"loss": self.method.loss(batch)}
+            loss = self.method.updates()[update](batch)
+        return {"loss": loss.total, "terms": {name: t.detach() for name, t in loss.terms.items()}, "notes": loss.notes}
 
     @torch.no_grad()
     def encode_images(self, pixels: Tensor) -> Tensor:
@@ -126,16 +133,31 @@ class ContinualModel(BaseModel):
         }
         return tensors | {f"method/{key}": tensor for key, tensor in self.method.state_dict().items()}
 
+    def learned_sha256(self) -> str:
+        """Of all that a checkpoint would hold."""
+        digest = hashlib.sha256()
+        for key, value in sorted((self.learned_tensors() | self.method.export_state()).items()):
+            if isinstance(value, Tensor):
+                digest.update(save({key: value.to("cpu", copy=True).contiguous()}))
+            else:
+                digest.update(json.dumps([key, value]).encode())
+        return digest.hexdigest()
+
+    def kept_bytes(self) -> dict[str, int]:
+        """What the method keeps of old data, and beside it the size of all learned `weights`."""
+        adapters = self.backbone.adapters
+        weights = [*self.method.parameters(), *(p for n in adapters.names for p in adapters.parameters(n).values())]
+        return asdict(self.method.kept()) | {"weights": sum(weight.nbytes for weight in weights)}
+
     def save_checkpoint(self, folder: Path, run: dict[str, Any]) -> None:
         """`run` says how and on what the model was trained."""
         about = {
             "tasks": self.method.tasks,
             "model": self.settings.as_section(),
             "backbone_fingerprint": self.backbone.fingerprint,
-            "method_state": self.method.export_state(),
             "run": run,
         }
-        Checkpoint.write(folder, about, self.learned_tensors())
+        Checkpoint.write(folder, about, self.learned_tensors(), self.method.export_state())
 
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
         checkpoint.check_settings(self.settings.as_section())
@@ -150,5 +172,4 @@ class ContinualModel(BaseModel):
             raise RuntimeError("load a checkpoint into a new model: this one has learned tasks already")
         for task in checkpoint.tasks:
             self.add_task(task)
-        self.method.restore_state(checkpoint.about["method_state"])
-        checkpoint.copy_into(self.learned_tensors())
+        self.method.restore_state(checkpoint.restore(self.learned_tensors()))

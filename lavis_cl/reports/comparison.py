@@ -39,7 +39,12 @@ class Entry(StoredRun):
 
     @property
     def order(self) -> tuple[str, ...]:
-        return tuple(task["task"] for task in self.trained["training"])
+        return tuple(task for lesson in self.trained["training"] for task in lesson["tasks"])
+
+    @property
+    def is_sequence(self) -> bool:
+        """Whether it was scored after each task."""
+        return not self.is_evaluation and len(self.results["matrix"]) == len(self.order)
 
     def by_task(self, row: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.results["tasks"], row, strict=False))
@@ -73,10 +78,14 @@ class Entry(StoredRun):
         """The settings of training, by dotted key. Seed and task order are not among them."""
         config = self.trained["config"]
         (data,) = config["datasets"].values()
+        unlabelled = self.trained["data_sha256"].get("unlabelled", {})
         return {
             **_flat(config["model"]["method"], "method."),
+            "method.file": (self.trained["method_file_sha256"] or "")[:8] or None,
+            "method.unlabelled": [f"{name} {sha[:6]}" for name, sha in unlabelled.items()] or None,
             **_flat({key: value for key, value in config["run"].items() if key not in _NOT_TRAINING}),
             **_flat({"lora": config["model"]["lora"]}),
+            "adapt_image_encoder": config["model"].get("adapt_image_encoder"),
             "global_batch_size": self.trained["training"][0]["global_batch_size"],
             "batch_size_train": None,  # these two matter only through the one above
             "accum_grad_iters": None,

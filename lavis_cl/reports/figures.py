@@ -64,7 +64,7 @@ def _zero_shot(run: Entry, tasks: Sequence[str]) -> list[float]:
 
 
 def _accuracy(repeats: _Repeats) -> Iterator[Chart]:
-    if runs := [run for run in repeats.runs if not run.is_evaluation]:
+    if runs := [run for run in repeats.runs if run.is_sequence]:
         tasks = repeats.tasks
         padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in run.results["matrix"]] for run in runs]
         values = [_zero_shot(runs[0], tasks), *np.mean(padded, axis=0)]
@@ -84,7 +84,7 @@ def _router(repeats: _Repeats) -> Iterator[Chart]:
 
 
 def _sequence(comparison: Comparison) -> Iterator[Chart]:
-    runs = [run for run in comparison.runs if not run.is_evaluation]
+    runs = [run for run in comparison.runs if run.is_sequence]
     steps = range(len(comparison.tasks))
     series = {
         variant.label: [Spread.of(fmean(run.results["matrix"][step]) for run in own) for step in steps]

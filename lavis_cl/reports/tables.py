@@ -15,7 +15,7 @@ ZERO_SHOT = "zero-shot"
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    makers = (_main, _standard_errors, compositional, _novel_composition, _experts, _parameters)
+    makers = (_main, _standard_errors, compositional, _novel_composition, _experts, _parameters, _kept)
     return [table for make in makers if (table := make(comparison)).rows]
 
 
@@ -134,3 +134,13 @@ def _parameters(comparison: Comparison) -> Table:
         rows.append([variant.label, total - router, router, total])
     caption = "The parameters that change while the last task is learned."
     return Table("parameters", "Trainable parameters", caption, ["Method", "Adapters", "Router", "Total"], rows)
+
+
+def _kept(comparison: Comparison) -> Table:
+    kinds = ("images", "questions", "answers", "statistics", "weights")
+    rows: list[list[Cell]] = []
+    for variant in comparison.variants:
+        sizes = [run.trained["training"][-1]["kept_bytes"] for run in variant.runs]
+        rows.append([variant.label, *(round(fmean(size[kind] for size in sizes)) for kind in kinds)])
+    caption = "Bytes after the last task, as a mean over the runs. Weights are all adapters, teachers and routers."
+    return Table("kept", "Kept of old data", caption, ["Method", *map(str.capitalize, kinds)], rows)

@@ -38,10 +38,14 @@ def format_counts(chosen: Selection, tasks: Sequence[str], published: Mapping[st
     return "\n".join(lines)
 
 
+def _after(training: Mapping[str, Any]) -> str:
+    return f"after {training['task']}" if len(training["tasks"]) == 1 else f"{len(training['tasks'])} tasks at once"
+
+
 def format_results(results: dict[str, Any]) -> str:
     """The accuracy matrix of a finished run, or the single row of an evaluation, with its metrics."""
     tasks, backbone, benchmark = results["tasks"], results["backbone"], results["benchmark"]
-    labels = [CHECKPOINT] if CHECKPOINT in results["stages"] else [f"after {task}" for task in tasks]
+    labels = [CHECKPOINT] if CHECKPOINT in results["stages"] else [_after(entry) for entry in results["training"]]
     rows = [("zero-shot", results["zero_shot"]), *zip(labels, results["matrix"], strict=True)]
     rows += [("shuffled images", results["shuffled_images"]), ("routed right", results["routing"][-1])]
     if experts := results["experts"]:

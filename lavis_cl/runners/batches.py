@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,8 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lavis_cl.datasets.images import decode_image
-from lavis_cl.datasets.records import Record
-from lavis_cl.datasets.shards import StoredImage
+from lavis_cl.datasets.records import ImageFile, Record, Sample
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
@@ -25,7 +25,8 @@ from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import seed_everything, seeded
 
 T = TypeVar("T")
-Images = Mapping[str, StoredImage]
+Images = Mapping[str, ImageFile]
+_Read = tuple[dict[str, Tensor], dict[str, Tensor]] | UserError
 _DETERMINISTIC_PROCESSORS = ("blip_image_eval",)
 
 
@@ -37,15 +38,14 @@ class _Reading(Dataset[Any]):
     """The workers' share. Per batch and distinct image: its cached features, or else its pixels."""
 
     def __init__(
-        self, images: Images, batches: Sequence[Sequence[Record]], transform: Any, cache: FeatureCache | None
+        self, images: Images, batches: Sequence[Sequence[Record]], transform: Any, cache: FeatureCache | None, seed: int
     ) -> None:
-        self.images, self.batches, self.transform, self.cache = images, batches, transform, cache
-        self.seed = torch.initial_seed()
+        self.images, self.batches, self.transform, self.cache, self.seed = images, batches, transform, cache, seed
 
     def __len__(self) -> int:
         return len(self.batches)
 
-    def __getitem__(self, index: int) -> tuple[dict[str, Tensor], dict[str, Tensor]] | UserError:
+    def __getitem__(self, index: int) -> _Read:
         features, pixels = {}, {}
         for name in dict.fromkeys(record.image for record in self.batches[index]):
             if self.cache and (cached := self.cache.get(self.images[name].sha256)) is not None:
@@ -65,7 +65,8 @@ class BatchSource:
         self._run = run
         self._transform = registry.get_processor_class(processor["name"]).from_config(OmegaConf.create(processor))
         self._cache = None
-        if processor["name"] in _DETERMINISTIC_PROCESSORS and run.feature_cache_gb > 0:
+        is_fixed = processor["name"] in _DETERMINISTIC_PROCESSORS and not model.backbone.features_are_pixels
+        if is_fixed and run.feature_cache_gb > 0:
             origin: dict[str, object] = {
                 "weights": model.backbone.fingerprint,
                 "architecture": getattr(model.settings.backbone, "vit_config", None),
@@ -77,17 +78,26 @@ class BatchSource:
     def load(self, images: Images, batches: Sequence[Sequence[Record]]) -> Iterator[Batch]:
         """The given batches, in the given order, whatever the number of workers."""
         loader = DataLoader(
-            _Reading(images, batches, self._transform, self._cache),
+            _Reading(images, batches, self._transform, self._cache, torch.initial_seed()),
             batch_size=None,
             num_workers=self._run.num_workers,
             generator=torch.Generator(),  # or starting the loader would draw from the global one
         )
         for records, item in zip(batches, loader, strict=True):
-            if isinstance(item, UserError):
-                raise item
-            features, pixels = item
-            features |= self._encode(images, pixels)
-            yield Batch(torch.stack([features[r.image].to(self._model.device) for r in records]), list(records))
+            yield Batch(self._features(images, records, item), list(records))
+
+    def fetch(self, samples: Sequence[Sample]) -> Batch:
+        """One batch, read by this process. Its samples may come from data sets whose images share names."""
+        images = {sample.image.sha256: sample.image for sample in samples}
+        by_hash = [replace(sample.record, image=sample.image.sha256) for sample in samples]
+        item = _Reading(images, [by_hash], self._transform, self._cache, random.getrandbits(63))[0]
+        return Batch(self._features(images, by_hash, item), [sample.record for sample in samples])
+
+    def with_targets(self, batch: Batch) -> Batch:
+        """Applies `run.target_rule` to a batch for training."""
+        if self._run.target_rule == "most_frequent":
+            return batch
+        return Batch(batch.features, [record.with_drawn_target() for record in batch.records])
 
     @torch.no_grad()
     def map(
@@ -106,6 +116,12 @@ class BatchSource:
         seed_everything(seed, "done")
         results = {index: values for share in gather(results) for index, values in share.items()}
         return [value for index in range(len(batches)) for value in results[index]]
+
+    def _features(self, images: Images, records: Sequence[Record], item: _Read) -> Tensor:
+        if isinstance(item, UserError):
+            raise item
+        features = item[0] | self._encode(images, item[1])
+        return torch.stack([features[record.image].to(self._model.device) for record in records])
 
     def _encode(self, images: Images, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
         features = {}

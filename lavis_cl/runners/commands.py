@@ -9,7 +9,9 @@ from typing import Any
 from lavis.tasks import setup_task
 
 from lavis_cl.datasets.base import Benchmark
+from lavis_cl.datasets.unlabelled import add_unlabelled
 from lavis_cl.errors import UserError
+from lavis_cl.methods.registry import file_sha256
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.continual import RunnerContinual
@@ -23,14 +25,31 @@ logger = logging.getLogger(__name__)
 
 def train(config: ContinualConfig) -> dict[str, Any]:
     """Runs or resumes the task sequence. Returns what `results.json` holds."""
+    with training_runner(config, training_data(config)) as runner:
+        return runner.train()
+
+
+def check_output_folder(config: ContinualConfig) -> None:
     if config.model_cfg.get("checkpoint"):
         raise UserError("model.checkpoint is for evaluation; to resume, run again with the same run.output_dir")
-    folder = RunFolder(config.output_dir)
-    folder.check_settings(config.sections())
+    RunFolder(config.output_dir).check_settings(config.sections(), file_sha256(config.model.method_class))
+
+
+def training_data(config: ContinualConfig) -> Benchmark:
+    """Builds the shards, and refuses an output folder that holds another run."""
+    check_output_folder(config)
+    source = config.unlabelled_source()
     benchmark = config.builder.build_datasets(config.builder.select(config.run.eval_split))
-    folder.check_data(data_checksums(benchmark))
-    with folder.in_use(), _runner(config, benchmark) as runner:
-        return runner.train()
+    if source:
+        add_unlabelled(benchmark, config.builder, source)
+    RunFolder(config.output_dir).check_data(data_checksums(benchmark))
+    return benchmark
+
+
+@contextmanager
+def training_runner(config: ContinualConfig, benchmark: Benchmark) -> Iterator[RunnerContinual]:
+    with RunFolder(config.output_dir).in_use(), _runner(config, benchmark) as runner:
+        yield runner
 
 
 def evaluate(config: ContinualConfig) -> dict[str, Any]:

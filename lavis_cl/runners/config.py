@@ -12,6 +12,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from lavis_cl.datasets.base import ContinualBuilder
+from lavis_cl.datasets.unlabelled import unlabelled_source
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.project_file import read_project, registered
@@ -72,6 +73,11 @@ class ContinualConfig(Config):
             if processors[mode]["image_size"] != self.model.backbone.image_size:
                 raise UserError(f"{key}.{mode}.image_size follows from model.image_size; set that instead")
         return processors
+
+    def unlabelled_source(self) -> ContinualBuilder | None:
+        """The second data set, if the method trains on one."""
+        needed = self.model.method_class.needs_unlabelled
+        return unlabelled_source(self.builder, self.model.method_name) if needed else None
 
     def sections(self) -> dict[str, Any]:
         """Every setting, as a project file would hold it."""

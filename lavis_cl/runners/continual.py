@@ -11,7 +11,6 @@ import torch
 from lavis.common.dist_utils import get_world_size, is_main_process
 from lavis.common.registry import registry
 from lavis.runners.runner_base import RunnerBase
-from safetensors.torch import save
 
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.errors import UserError
@@ -22,7 +21,7 @@ from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.curves import Curves
 from lavis_cl.runners.devices import barrier, gather
-from lavis_cl.runners.optimization import optimize
+from lavis_cl.runners.optimization import Training
 from lavis_cl.runners.provenance import provenance
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.scoring import Scoring
@@ -31,7 +30,7 @@ from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.seeds import seed_everything, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
-_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "training")
+_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "method_file_sha256", "training")
 logger = logging.getLogger(__name__)
 
 
@@ -46,6 +45,7 @@ class RunnerContinual(RunnerBase):
         super().__init__(cfg, task, model, datasets, job_id)
         self.run = cfg.run
         self.tasks = datasets.tasks
+        self.lessons = model.method.lessons(self.tasks)
         self.folder = RunFolder(self.output_dir)
         self.about = provenance(cfg, datasets, model)
         self.sources = {
@@ -81,16 +81,18 @@ class RunnerContinual(RunnerBase):
 
         board = self.output_dir / "tensorboard" if self.run.tensorboard else None
         with closing(Curves(board, sum(task["steps"] for task in results["training"]))) as curves:
-            for index in range(len(results["matrix"]), len(self.tasks)):
-                if index == len(self.model.method.tasks):
-                    results["training"].append(self._learn(index, curves))
+            for lesson in self.lessons[len(results["matrix"]) :]:
+                learned = self.tasks.index(lesson[-1]) + 1
+                if len(self.model.method.tasks) < learned:
+                    results["training"].append(self._learn(lesson, curves))
                     if is_main_process():
                         run = {key: results[key] for key in _KEPT_WITH_CHECKPOINT}
-                        self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, index + 1), run)
-                scoring.row(after_task(index + 1), self.tasks[: index + 1])
+                        self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, learned), run)
+                results["kept_bytes"] = results["training"][-1]["kept_bytes"]
+                scoring.row(after_task(learned), self.tasks[:learned])
                 row, routing = results["matrix"][-1], results["routing"][-1]
                 routed = f", routed right {fmean(routing):.2f}" if routing else ""
-                logger.info("After %s: mean accuracy %.2f%s, per task %s", self.tasks[index], fmean(row), routed, row)
+                logger.info("After %s: mean accuracy %.2f%s, per task %s", " + ".join(lesson), fmean(row), routed, row)
                 curves.record({f"accuracy/{task}": value for task, value in zip(self.tasks, row, strict=False)})
                 curves.record({"tasks_so_far/accuracy": fmean(row)})
         return results
@@ -122,7 +124,7 @@ class RunnerContinual(RunnerBase):
     def _resume(self, results: dict[str, Any], checkpoint: Checkpoint | None) -> None:
         if results["backbone"] != self.about["backbone"]:
             raise UserError(f"{self.output_dir} holds a run with other backbone weights or another precision")
-        learned, scored = len(checkpoint.tasks) if checkpoint else 0, len(results["matrix"])
+        learned, scored = len(checkpoint.about["run"]["training"]) if checkpoint else 0, len(results["matrix"])
         if results["complete"]:
             logger.info("%s holds the finished run.", self.output_dir)
         elif learned not in (scored, scored + 1):
@@ -131,7 +133,7 @@ class RunnerContinual(RunnerBase):
             self.model.load_checkpoint(checkpoint.folder)
             results["training"] = checkpoint.about["run"]["training"]
             last = results["training"][-1]
-            logger.info("Resuming after task %d of %d.", learned, len(self.tasks))
+            logger.info("Resuming after task %d of %d.", len(checkpoint.tasks), len(self.tasks))
             if last["world_size"] != get_world_size():
                 logger.warning(
                     "The run began on %d ranks with steps of %d samples, and goes on with %d and %d. It will not equal "
@@ -140,43 +142,41 @@ class RunnerContinual(RunnerBase):
                     *(get_world_size(), self.run.step_size(get_world_size())),
                 )
 
-    def _learn(self, index: int, curves: Curves) -> dict[str, Any]:
-        name, started = self.tasks[index], time.monotonic()
-        shards = self.datasets.splits["train"][name]
-        logger.info("Task %d of %d: %s, %d questions", index + 1, len(self.tasks), name, len(shards))
-        if unwritable := self.model.backbone.unwritable({record.target for record in shards.records}):
+    def _learn(self, lesson: list[str], curves: Curves) -> dict[str, Any]:
+        index, name, started = len(self.model.method.tasks), " + ".join(lesson), time.monotonic()
+        shards = [self.datasets.splits["train"][task] for task in lesson]
+        current = CurrentTask(name, shards, self.datasets.unlabelled, self.model, self.sources)
+        logger.info("Task %d of %d: %s, %d questions", index + 1, len(self.tasks), name, len(current.records))
+        if unwritable := self.model.backbone.unwritable({record.target for record in current.records}):
             logger.warning(
                 "This backbone cannot write %d of the task's answers, such as %r: they are outside its vocabulary or "
                 "longer than model.decoding.max_new_tokens.",
                 *(len(unwritable), unwritable[0]),
             )
         seed_everything(self.run.seed, "begin", index)
-        self.model.add_task(name)
-        current = CurrentTask(name, shards, self.model, self.sources["eval"])
+        for task in lesson:
+            self.model.add_task(task)
         records = self.model.method.begin_task(current)
         stages: Stages = {None: records}
-        if self.datasets.about["object_groups"]:
-            stages = by_object_group(records, shards.records, stable_hash(self.run.seed, "groups", index))
-        figures = optimize(self.model, stages, shards.images, self.sources["train"], self.run, curves)
+        if self.datasets.about["object_groups"] and len(lesson) == 1:  # what mixes tasks mixes their groups too
+            stages = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
+        figures = Training(self.model, current, self.sources["train"], self.run, curves).run(stages)
         seed_everything(self.run.seed, "end", index)
-        report = self.model.method.end_task(current)
+        report = self.model.method.end_task(current) or {}
         for example in report.get("examples", ()):
-            example["thumbnail"] = self.folder.write_thumbnail(shards.images[example["image"]])
-        shards.release()
+            example["thumbnail"] = self.folder.write_thumbnail(current.images[example["image"]])
+        for part in shards:
+            part.release()
 
-        if len(set(gather(self._hash_learned()))) > 1:
-            raise RuntimeError(f"the ranks hold different weights after task '{name}'")
+        if self.use_distributed and len(set(gather(self.model.learned_sha256()))) > 1:
+            raise UserError(f"the ranks hold different weights or state after task '{name}'")
         figures["trainable_parameters"] += current.fitted_parameters
         figures |= {"router_parameters": current.fitted_parameters, "seconds": round(time.monotonic() - started, 1)}
         logger.info(
-            "Learned %s from %d samples in %.0f s: %s trainable parameters, loss per epoch %s",
+            "Learned %s from %d samples in %.0f s: %s trainable parameters, loss per epoch %s (on average %s)",
             *(name, len(records), figures["seconds"], f"{figures['trainable_parameters']:,}"),
             " ".join(f"{loss:.3f}" for loss in figures["epoch_losses"]),
+            ", ".join(f"{term} {value:.3g}" for term, value in figures["loss_terms"].items()),
         )
-        return {"task": name, "samples": len(records), "unwritable_answers": len(unwritable), **figures, **report}
-
-    def _hash_learned(self) -> str:
-        digest = hashlib.sha256()
-        for key, tensor in self.model.learned_tensors().items() if self.use_distributed else ():
-            digest.update(save({key: tensor.to("cpu", copy=True)}))
-        return digest.hexdigest()
+        about = {"task": name, "tasks": lesson, "samples": len(records), "unwritable_answers": len(unwritable)}
+        return {**about, **figures, "kept_bytes": self.model.kept_bytes(), **report}

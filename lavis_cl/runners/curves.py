@@ -18,9 +18,10 @@ class Curves:
             # Hides what an interrupted run logged of the task that now starts over.
             self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
 
-    def after_step(self, loss: float, learning_rate: float) -> None:
+    def after_step(self, terms: Mapping[str, float], learning_rate: float) -> None:
         self._step += 1
-        self.record({"train/loss": loss, "train/learning_rate": learning_rate})
+        self.record({"train/loss": sum(terms.values()), "train/learning_rate": learning_rate})
+        self.record({f"loss_terms/{name}": value for name, value in terms.items()})
 
     def record(self, values: Mapping[str, float]) -> None:
         if self._writer:

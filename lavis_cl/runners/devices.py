@@ -35,10 +35,10 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[None]:
-    """Joins the launcher's other processes, if there are any."""
+    """Joins the launcher's other processes, if there are any and this one has not joined them yet."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+    if dist.is_initialized() or "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
         yield
         return
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)

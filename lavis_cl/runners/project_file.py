@@ -65,7 +65,7 @@ def _parse_options(options: Sequence[str]) -> DictConfig:
         if not equals:
             raise UserError(f"--options takes key=value, not '{option}'")
         try:
-            if key.rpartition(".")[2] in {*text_keys, "checkpoint"} and value != "null":
+            if key.rpartition(".")[2] in {*text_keys, "checkpoint", "method_file"} and value != "null":
                 OmegaConf.update(chosen, key, value)
             else:
                 chosen.merge_with_dotlist([option])

@@ -5,6 +5,7 @@ from typing import Any
 
 import lavis_cl
 from lavis_cl.datasets.base import Benchmark
+from lavis_cl.methods.registry import file_sha256
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.config import ContinualConfig
 
@@ -34,6 +35,7 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
         "compositional_scorers": benchmark.compositional_scorers,
         "seed": config.run.seed,
         "method": sections["model"]["method"],
+        "method_file_sha256": file_sha256(config.model.method_class),
         "backbone": {
             "arch": config.model.arch,
             "model_type": config.model.model_type,

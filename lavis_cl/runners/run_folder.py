@@ -27,7 +27,7 @@ class RunFolder(StoredRun):
     def read_results(self) -> dict[str, Any] | None:
         return StoredRun(self.path).results if self.results_file.exists() else None
 
-    def check_settings(self, config: dict[str, Any]) -> None:
+    def check_settings(self, config: dict[str, Any], method_file_sha256: str | None) -> None:
         """Refuses to go on with a run that was started with other settings."""
         if (results := self.read_results()) is None:
             if (self.path / "checkpoints").exists():
@@ -40,6 +40,8 @@ class RunFolder(StoredRun):
         if keys:
             listed = "; ".join(f"{key} {changed[key]}" for key in keys)
             raise UserError(f"{self.path} holds a run with other settings ({listed}); {_ADVICE}")
+        if results["method_file_sha256"] != method_file_sha256:
+            raise UserError(f"{self.path} holds a run of another version of model.method_file; {_ADVICE}")
 
     def check_data(self, checksums: dict[str, Any]) -> None:
         if (results := self.read_results()) and (changed := differences(results["data_sha256"], checksums)):

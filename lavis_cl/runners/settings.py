@@ -6,7 +6,7 @@ from lavis.common import optims  # noqa: F401  (registers the schedulers; `impor
 from lavis.common.registry import registry
 from omegaconf import MISSING
 
-from lavis_cl.settings import require, require_one_of, require_positive
+from lavis_cl.settings import require, require_fraction, require_not_negative, require_one_of, require_positive
 
 
 @dataclass
@@ -25,6 +25,7 @@ class RunSettings:
     num_workers: int = 0
     feature_cache_gb: float = 100.0
 
+    target_rule: str = "most_frequent"
     max_epoch: int = 3
     batch_size_train: int = 16
     batch_size_eval: int = 32
@@ -50,15 +51,16 @@ class RunSettings:
             eval_split=["val", "test"],
             device=["auto", "cpu", "cuda"],
             precision=["auto", "fp32", "bf16"],
+            target_rule=["most_frequent", "sampled_weighted"],
             lr_sched=registry.list_lr_schedulers(),
         )
         require_positive(self, "max_epoch", "batch_size_train", "batch_size_eval", "accum_grad_iters")
         require_positive(self, "global_batch_size", "init_lr", "lr_decay_rate", "max_grad_norm")
-        for key in ("num_workers", "feature_cache_gb", "min_lr", "warmup_lr", "warmup_steps", "weight_decay"):
-            require(getattr(self, key) >= 0, f"{key} must not be negative")
+        require_not_negative(self, "num_workers", "feature_cache_gb", "min_lr", "warmup_lr", "warmup_steps")
+        require_not_negative(self, "weight_decay")
         require(self.output_dir != "", "output_dir must not be empty")
         require(self.min_lr <= self.init_lr, "min_lr must not be above init_lr")
-        require(0 <= self.max_warmup_fraction <= 1, "max_warmup_fraction must be from 0 to 1")
+        require_fraction(self, "max_warmup_fraction")
         require(0 <= self.beta2 < 1, "beta2 must be at least 0 and below 1")
         require(
             self.global_batch_size is None or self.accum_grad_iters == 1,

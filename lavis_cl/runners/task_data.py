@@ -1,34 +1,67 @@
 """The runner's side of `methods.TaskData`."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from lavis.common.dist_utils import get_world_size
+from lavis.common.dist_utils import get_rank, get_world_size
 from torch import Tensor, nn
 
-from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.progress import progress
 from lavis_cl.runners.batches import BatchSource
 
 T = TypeVar("T")
 
 
 class CurrentTask:
-    def __init__(self, name: str, shards: ShardSet, model: ContinualModel, source: BatchSource) -> None:
+    def __init__(
+        self,
+        name: str,
+        shards: Sequence[ShardSet],
+        unlabelled: Sequence[Sample],
+        model: ContinualModel,
+        sources: Mapping[str, BatchSource],
+    ) -> None:
         self.name = name
-        self.records: Sequence[Record] = shards.records
+        self.records: Sequence[Record] = [record for part in shards for record in part.records]
+        self.unlabelled = unlabelled
+        self.images = {name: image for part in shards for name, image in part.images.items()}
         self.fitted_parameters = 0
-        self._images = shards.images
         self._model = model
-        self._source = source
+        self._sources = sources
+
+    def sample(self, record: Record) -> Sample:
+        return Sample(record, self.images[record.image])
+
+    def load(self, samples: Sequence[Sample]) -> Batch:
+        return self._sources["train"].with_targets(self._sources["train"].fetch(samples))
 
     def map(self, function: Callable[[Batch], list[T]], records: Sequence[Record], description: str) -> list[T]:
-        return self._source.map(self._model.autocast()(function), self._images, records, f"{self.name}: {description}")
+        label = f"{self.name}: {description}"
+        return self._sources["eval"].map(self._model.autocast()(function), self.images, records, label)
+
+    def mean_gradient(
+        self,
+        objective: Callable[[Batch], Tensor],
+        parameters: Sequence[Tensor],
+        records: Sequence[Record],
+        measure: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        mine = [[record] for record in records[get_rank() :: get_world_size()]]
+        total = torch.zeros(sum(parameter.numel() for parameter in parameters), device=self._model.device)
+        batches = self._sources["eval"].load(self.images, mine)
+        for batch in progress(batches, total=len(mine), desc=f"{self.name}: gradients"):
+            gradients = torch.autograd.grad(self._model.autocast()(objective)(batch), parameters)
+            total += measure(nn.utils.parameters_to_vector(gradients))
+        if get_world_size() > 1:
+            dist.all_reduce(total)
+        return total / len(records)
 
     def fit(self, module: nn.Module, losses: Iterable[Tensor], learning_rate: float) -> None:
         module.requires_grad_(True).train()

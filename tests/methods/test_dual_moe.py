@@ -8,7 +8,7 @@ import torch
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch
 from lavis_cl.methods.dual_moe import DualMoE
-from lavis_cl.methods.router import LstmRouter
+from lavis_cl.methods.parts.router import LstmRouter
 from lavis_cl.runners.continual import RunnerContinual
 from tests.lavis_models import build
 from tests.tiny_runs import TASKS, adapter, config, predictions, results, same, tensors, train

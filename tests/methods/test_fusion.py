@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lavis_cl.backbones.base import Generation
-from lavis_cl.methods.fusion import Candidate, most_confident, well_formed
+from lavis_cl.methods.parts.fusion import Candidate, most_confident, well_formed
 
 
 def test_empty_unfinished_and_repeated_questions_are_dropped_and_counted():

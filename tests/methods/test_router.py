@@ -4,7 +4,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from lavis_cl.methods.router import LstmRouter, spliced, words
+from lavis_cl.methods.parts.router import LstmRouter, spliced, words
 
 
 @pytest.fixture

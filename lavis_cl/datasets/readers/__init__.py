@@ -17,8 +17,8 @@ class SourceQuestion(NamedTuple):
     kind: str  # the source's own question type, from which a benchmark derives the task
     image: str = ""  # its path under the image folder, where the file says so
 
-    def as_record(self, task: str, group: int | None = None) -> Record:
-        return Record(self.id, self.image, self.question, self.answers, task, group=group)
+    def as_record(self, task: str, group: int | None = None, category: int | None = None) -> Record:
+        return Record(self.id, self.image, self.question, self.answers, task, group=group, category=category)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import numpy as np
 
 from lavis_cl.backbones.base import Generation
 from lavis_cl.datasets.records import Record
-from lavis_cl.methods.router import words
+from lavis_cl.methods.parts.router import words
 
 EXAMPLES = 6
 

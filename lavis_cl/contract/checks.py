@@ -1,0 +1,120 @@
+"""The contract's checks, for one method on one backbone."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+from unittest.mock import patch
+
+from lavis_cl.contract import ranks
+from lavis_cl.contract.probe import Probe, all_questions, probe, relabelled
+from lavis_cl.models.checkpoint import Checkpoint
+from lavis_cl.runners import commands
+from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners.continual import RunnerContinual
+
+LEAST_GAIN = 25  # points over zero-shot
+
+
+class Broken(AssertionError):
+    """A method does not keep the contract."""
+
+
+def _require(holds: bool, message: str) -> None:
+    if not holds:
+        raise Broken(message)
+
+
+@dataclass
+class _Unbroken:
+    runner: RunnerContinual
+    results: dict[str, Any]
+    changed_weights: list[str]
+    probe: Probe
+
+
+class Case:
+    def __init__(self, project: Path, options: Sequence[str], folder: Path) -> None:
+        self.project, self.options, self.folder = project, list(options), folder
+
+    def config(self, run: str, *options: str) -> ContinualConfig:
+        return ContinualConfig(self.project, [*self.options, f"run.output_dir={self.folder / run}", *options])
+
+    @property
+    def job(self) -> ranks.Job:
+        return ranks.Job(str(self.project), self.options, str(self.folder / "two_ranks"))
+
+    @cached_property
+    def unbroken(self) -> _Unbroken:
+        """Trains. On the way it leaves `stopped`, the folder of a run that was killed before its last task."""
+        config = self.config("unbroken")
+        with commands.training_runner(config, commands.training_data(config)) as runner:
+            weights = runner.model.backbone.state_dict(keep_vars=True)
+            before = {name: weight.detach().clone() for name, weight in weights.items()}
+            save, stop_after = runner.model.save_checkpoint, runner.lessons[-2:][0][-1]
+
+            def save_and_copy(*arguments: Any) -> None:
+                save(*arguments)
+                if runner.model.method.tasks[-1] == stop_after:
+                    shutil.copytree(config.output_dir, self.folder / "stopped")
+
+            with patch.object(runner.model, "save_checkpoint", save_and_copy):
+                results = runner.train()
+        changed = [name for name, weight in weights.items() if not weight.equal(before[name])]
+        return _Unbroken(runner, results, changed, probe(runner))
+
+    def learns(self) -> None:
+        """learns the first task, and the later ones"""
+        results = self.unbroken.results
+        first_scores = [next(row[t] for row in results["matrix"] if len(row) > t) for t in range(len(results["tasks"]))]
+        first, *later = (after - before for after, before in zip(first_scores, results["zero_shot"], strict=True))
+        _require(min(first, fmean(later)) >= LEAST_GAIN, f"it gains {first} points on the first task and {later} later")
+
+    def frozen_backbone(self) -> None:
+        """leaves the backbone as it was"""
+        _require(not (changed := self.unbroken.changed_weights), f"it changed {', '.join(changed[:3])}")
+
+    def checkpoint(self) -> None:
+        """gives the same answers from its checkpoint"""
+        wanted, config = self.unbroken.probe, self.config("restored")
+        with commands.training_runner(config, commands.training_data(config)) as runner:
+            runner.model.load_checkpoint(self.folder / "unbroken")
+            _require(probe(runner).matches(wanted), "it answers otherwise; is all of its state in export_state?")
+
+    def resume(self) -> None:
+        """resumes to the same weights and state, without the old tasks' shards"""
+        unbroken, config = self.unbroken, self.config("stopped", "run.feature_cache_gb=0")
+        benchmark = commands.training_data(config)
+        for task in Checkpoint.find(config.output_dir).tasks:
+            shutil.rmtree(benchmark.splits["train"][task].folder)
+        with commands.training_runner(config, benchmark) as runner:
+            _require(runner.train()["matrix"] == unbroken.results["matrix"], "it ends with other accuracies")
+            same = runner.model.learned_sha256() == unbroken.runner.model.learned_sha256()
+            _require(same, "it ends with other weights or state; is all of its state in export_state?")
+
+    def two_ranks(self) -> None:
+        """keeps two ranks equal"""
+        fault = ranks.outcome(self.job)
+        _require(not fault, fault)
+
+    def independent_answers(self) -> None:
+        """answers alike whatever the batch or the task label"""
+        runner, wanted = self.unbroken.runner, self.unbroken.probe
+        batch = all_questions(runner)
+        alone = [batch[[row]] for row in reversed(range(len(batch)))]
+        _require(probe(runner, alone).matches(wanted), "a question gets another answer alone than in a batch")
+        disguised = relabelled(batch, runner.tasks[0])
+        _require(probe(runner, [disguised]).matches(wanted), "a question gets another answer under another label")
+
+
+CHECKS: tuple[Callable[[Case], None], ...] = (
+    Case.learns,
+    Case.frozen_backbone,
+    Case.checkpoint,
+    Case.resume,
+    Case.two_ranks,
+    Case.independent_answers,
+)

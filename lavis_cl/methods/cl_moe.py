@@ -1,0 +1,131 @@
+"""CL-MoE (Huai et al., CVPR 2025), from its description: the released code neither merges experts nor routes by task.
+
+Each adapted layer holds n small LoRA experts, mixed per token by a gate. After a task, each expert keeps a share of its
+earlier weights that depends on which tasks use it. In testing, the gate is blended with the mean gate of the task
+whose questions lie nearest.
+"""
+
+import random
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Answer, Batch, Loss, Method, TaskData
+from lavis_cl.methods.registry import register_method
+from lavis_cl.settings import require, require_fraction, require_positive
+
+
+@dataclass
+class CLMoESettings:
+    experts: int = 8
+    rank: int = 64  # of all experts together
+    alpha: float = 128.0
+    dropout: float = 0.05
+    top_k: int = 2  # the experts that count as a task's own
+    gamma: float = 0.7
+    beta: float = 0.5
+    profile_samples: int = 1000
+
+    def __post_init__(self) -> None:
+        require_positive(self, "experts", "rank", "alpha", "top_k", "profile_samples")
+        require_fraction(self, "dropout", "gamma", "beta")
+        require(self.rank % self.experts == 0, "rank must be a multiple of experts")
+        require(self.top_k <= self.experts, "top_k must not be above experts")
+
+
+class _Layer(nn.Module):
+    gate: Tensor  # (batch, positions, experts), of the latest call
+
+    def __init__(self, inputs: int, outputs: int, settings: CLMoESettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.router = nn.Linear(inputs, settings.experts, bias=False)
+        self.a = nn.Parameter(0.01 * torch.randn(settings.experts, settings.rank // settings.experts, inputs))
+        self.b = nn.Parameter(torch.zeros(settings.experts, settings.rank // settings.experts, outputs))
+
+    def forward(self, states: Tensor, profile: Tensor | None = None) -> Tensor:
+        """(alpha / rank) * sum_i gate_i * B_i A_i dropout(x)"""
+        gate = self.router(states).float().softmax(-1)
+        self.gate = gate.detach()
+        if profile is not None:
+            gate = self.settings.beta * gate + (1 - self.settings.beta) * profile
+        hidden = F.linear(F.dropout(states, self.settings.dropout, self.training), self.a.flatten(0, 1))
+        hidden = hidden * gate.repeat_interleave(self.a.shape[1], dim=-1)
+        return self.settings.alpha / self.settings.rank * hidden @ self.b.flatten(0, 1)
+
+
+@register_method("cl_moe")
+class CLMoE(Method):
+    Settings = CLMoESettings
+    settings: CLMoESettings
+    profiles: Tensor  # (tasks, layers, experts): the mean gates
+    anchors: Tensor  # (tasks, width): the mean embedding of the questions
+
+    def __init__(self, backbone: Backbone, settings: CLMoESettings) -> None:
+        super().__init__(backbone, settings)
+        self.places = backbone.adapter_layers()
+        self.layers: Any = nn.ModuleList(_Layer(*backbone.layer_sizes(name), settings) for name in self.places)
+        self.register_buffer("profiles", torch.zeros(0, len(self.places), settings.experts))
+        self.register_buffer("anchors", torch.zeros(0, backbone.width))
+
+    def add_task(self, name: str) -> None:
+        super().add_task(name)
+        self.profiles, self.anchors = F.pad(self.profiles, (0, 0, 0, 0, 0, 1)), F.pad(self.anchors, (0, 0, 0, 1))
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        self.before = [(layer.a.detach().clone(), layer.b.detach().clone()) for layer in self.layers]
+        return task.records
+
+    def loss(self, batch: Batch) -> Loss:
+        with self._adapted():
+            return Loss(answer=self.answer_loss(None, batch))
+
+    @torch.no_grad()
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        records = random.sample(task.records, min(len(task.records), self.settings.profile_samples))
+        self.profiles[-1] = torch.stack(task.map(self._mean_gates, records, "profiling the gates")).mean(0)
+        parts = torch.arange(len(task.records)).split(1024)
+        sums = (self.backbone.embed_questions([task.records[i].question for i in part]).sum(0) for part in parts)
+        self.anchors[-1] = sum(sums) / len(task.records)
+        if not self.is_first_task:
+            for layer, before, keep in zip(self.layers, self.before, self._shares_to_keep(), strict=True):
+                for now, old in zip((layer.a, layer.b), before, strict=True):
+                    now.lerp_(old, keep[:, None, None])
+        return {}
+
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        distances = (self.backbone.embed_questions(questions)[:, None] - self.anchors).norm(dim=-1)
+        return self.answer_routed(distances.argmin(1).tolist(), features, questions)
+
+    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+        with self._adapted(task=expert):
+            return self.answer_with(None, features, questions)
+
+    def _adapted(self, task: int | None = None) -> AbstractContextManager[None]:
+        profiles = [None] * len(self.layers) if task is None else list(self.profiles[task])
+        branches = zip(self.places, self.layers, profiles, strict=True)
+        return self.backbone.beside({(name, name): partial(layer, profile=w) for name, layer, w in branches})
+
+    def _mean_gates(self, batch: Batch) -> list[Tensor]:
+        """(layers, experts) per sample. One at a time, or padding would count."""
+        means = []
+        for row in range(len(batch)):
+            with self._adapted():
+                self.predict(None, batch[[row]])
+            means.append(torch.stack([layer.gate.mean((0, 1)) for layer in self.layers]).cpu())
+        return means
+
+    def _shares_to_keep(self) -> Tensor:
+        """(layers, experts): gamma if the new task shares the expert, 1 - gamma if it alone uses it, and else 1."""
+        top = self.profiles.topk(self.settings.top_k).indices
+        uses = torch.zeros_like(self.profiles, dtype=torch.bool).scatter(-1, top, True)
+        gamma = self.settings.gamma
+        return torch.where(uses[-1], torch.where(uses[:-1].any(0), gamma, 1 - gamma), 1.0)

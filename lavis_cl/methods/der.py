@@ -1,0 +1,91 @@
+"""Dark experience replay, DER and DER++ (Buzzega et al., NeurIPS 2020).
+
+A reservoir keeps each sample with the logits that the model gave it when it went in.
+
+    DER:    L = CE(current) + alpha * MSE(logits now, stored logits)
+    DER++:  L = that + beta * CE(a second batch from the buffer)
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from lavis_cl.backbones.base import TokenLogits
+from lavis_cl.methods.base import Batch, Loss, Step
+from lavis_cl.methods.parts.losses import squared_error
+from lavis_cl.methods.parts.replay import Replay, ReplaySettings
+from lavis_cl.methods.registry import register_method
+from lavis_cl.methods.vanilla import ADAPTER
+from lavis_cl.settings import require_not_negative, require_positive
+
+
+@dataclass
+class DERSettings(ReplaySettings):
+    alpha: float = 0.3
+    top_k: int | None = None  # logits stored per position; by default the whole vocabulary's
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_not_negative(self, "alpha")
+        require_positive(self, "top_k")
+
+
+@dataclass
+class DERPlusPlusSettings(DERSettings):
+    alpha: float = 0.1
+    beta: float = 0.5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_not_negative(self, "beta")
+
+
+@register_method("der")
+class DER(Replay):
+    Settings = DERSettings
+    settings: DERSettings
+
+    def loss(self, batch: Batch) -> Loss:
+        predicted = self.predict(ADAPTER, batch)
+        loss = Loss(self._to_store(predicted), answer=batch.cross_entropy(predicted).mean())
+        return loss + Loss(logits=self.settings.alpha * self._logit_error(batch)) if self.memory else loss
+
+    def after_step(self, step: Step) -> None:
+        self.offer(step.records, step.notes)
+
+    def _to_store(self, predicted: TokenLogits) -> list[dict[str, Tensor]]:
+        """With the target's tokens: an answer drawn anew would not line up with the stored positions."""
+        logits = predicted.logits.detach()
+        columns = {"targets": predicted.targets, "logits": logits.half()}
+        if self.settings.top_k:
+            values, indices = logits.topk(min(self.settings.top_k, logits.shape[-1]))
+            columns |= {"logits": values.half(), "indices": indices.int()}
+        return [
+            {name: column[row, :length].to("cpu", copy=True) for name, column in columns.items()}
+            for row, length in enumerate(predicted.mask.sum(1).tolist())
+        ]
+
+    def _logit_error(self, batch: Batch) -> Tensor:
+        items = self.memory.draw(self.settings.replayed(batch))
+        old = self.task.load([item.sample for item in items])
+        rows = [item.tensors | {"mask": torch.ones_like(item.tensors["targets"])} for item in items]
+        stored = {name: pad_sequence([row[name] for row in rows], True).to(self.backbone.device) for name in rows[0]}
+        with self.using(ADAPTER):
+            fused = self.backbone.fuse_questions(old.features, old.questions)
+            logits = self.backbone.decode_tokens(fused, stored["targets"], stored["mask"]).logits
+        if "indices" in stored:
+            logits = logits.gather(-1, stored["indices"].long())
+        return squared_error(stored["logits"], logits, stored["mask"])
+
+
+@register_method("derpp")
+class DERPlusPlus(DER):
+    Settings = DERPlusPlusSettings
+    settings: DERPlusPlusSettings
+
+    def loss(self, batch: Batch) -> Loss:
+        if not self.memory:
+            return super().loss(batch)
+        return super().loss(batch) + Loss(replay=self.settings.beta * self.answer_loss(ADAPTER, self.recall(batch)))

@@ -1,0 +1,175 @@
+"""GaB, generate and balance (Das et al., WACV 2025).
+
+Each task trains a generator, which writes "<question>? <answer>" from an image alone. At a new task, the old generators
+write about its images. Their pairs are drawn in the shares of each old task's kinds of question, and are replayed.
+"""
+
+import logging
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from lavis_cl.backbones.base import Backbone, Decoding, Fused, TokenLogits
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Batch, Kept, Loss, TaskData
+from lavis_cl.methods.parts.balancing import Embedder, Labeller, classify, cluster
+from lavis_cl.methods.parts.replay import ReplaySettings
+from lavis_cl.methods.registry import register_method
+from lavis_cl.methods.vanilla import ADAPTER, Vanilla
+from lavis_cl.settings import require_one_of, require_positive
+
+PAIR_TOKENS, LABELLER_QUESTIONS, SHARE_QUESTIONS, EXAMPLES = 40, 20_000, 5000, 6
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class PairDecoding(Decoding):
+    num_beams: int = 1
+    max_new_tokens: int = 25
+    repetition_penalty: float = 1.2
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "repetition_penalty")
+
+    def options(self) -> dict[str, Any]:
+        return super().options() | {"repetition_penalty": self.repetition_penalty}
+
+
+@dataclass
+class GaBSettings(ReplaySettings):
+    replay_ratio: float = 0.375  # 30 generated samples to 80 real ones
+    balancing: str = "clustering"
+    clusters: int = 7
+    embedder: str | None = None
+    max_images: int = 20_000
+    pair_decoding: PairDecoding = field(default_factory=PairDecoding)
+    generator_lr_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_one_of(self, balancing=["clustering", "classifier"])
+        require_positive(self, "clusters", "max_images", "generator_lr_scale")
+
+
+@register_method("gab")
+class GaB(Vanilla):
+    Settings = GaBSettings
+    settings: GaBSettings
+
+    def __init__(self, backbone: Backbone, settings: GaBSettings) -> None:
+        super().__init__(backbone, settings)
+        self.embed = Embedder(backbone, settings.embedder)
+        self.mark = "?" if backbone.writes_question_marks else ":"  # ends the question
+        self.labellers: list[Labeller] = []
+        self.answer_words: list[int] = []  # per task, where a generated answer is cut
+
+    def generator(self, task: int = -1) -> str:
+        return f"generator_{task % len(self.tasks)}"
+
+    def add_task(self, name: str) -> None:
+        super().add_task(name)
+        self.backbone.adapters.add(self.generator())
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        records = super().begin_task(task)
+        self.backbone.adapters.train_only(ADAPTER, self.generator())
+        self.generated: list[Record] = []
+        self._report: dict[str, Any] = {"generated_questions": {}, "examples": []}
+        images, past = _one_per_image(records)[: self.settings.max_images], len(self.tasks) - 1
+        for old in range(past):
+            self.generated += self._generate(old, random.Random(0).sample(images, len(images))[old::past])
+        self._describe(records)
+        return records
+
+    def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
+        scales = {ADAPTER: 1.0, self.generator(): self.settings.generator_lr_scale}
+        return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
+
+    def updates(self) -> list[Callable[[Batch], Loss]]:
+        return [self.loss, self.replay_loss] if self.generated else [self.loss]
+
+    def loss(self, batch: Batch) -> Loss:
+        questions = (self.backbone.clean_question(q).replace("?", "").replace(self.mark, "") for q in batch.questions)
+        pairs = [f"{q}{self.mark} {a}".lower() for q, a in zip(questions, batch.targets, strict=True)]
+        with self.using(self.generator()):
+            written = self.backbone.decode(self._look(batch), pairs)
+        start = TokenLogits(*(part[:, :PAIR_TOKENS] for part in (written.logits, written.targets, written.mask)))
+        return super().loss(batch) + Loss(generation=start.cross_entropy().mean())
+
+    def replay_loss(self, batch: Batch) -> Loss:
+        records = random.sample(self.generated, min(len(self.generated), self.settings.replayed(batch)))
+        return Loss(replay=self.answer_loss(ADAPTER, self.task.load([self.task.sample(r) for r in records])))
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        return self._report
+
+    def export_state(self) -> dict[str, Any]:
+        tensors = {f"labeller/{i}/{key}": t for i, one in enumerate(self.labellers) for key, t in one.tensors.items()}
+        return {"answer_words": self.answer_words, **tensors}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.answer_words = state.pop("answer_words")
+        self.labellers = [Labeller({}) for _ in self.answer_words]
+        for name, tensor in state.items():
+            _, index, key = name.split("/")
+            self.labellers[int(index)].tensors[key] = tensor
+
+    def kept(self) -> Kept:
+        return Kept(statistics=sum(tensor.nbytes for one in self.labellers for tensor in one.tensors.values()))
+
+    def _look(self, batch: Batch) -> Fused:
+        return self.backbone.fuse(batch.features, [""] * len(batch))
+
+    def _describe(self, records: Sequence[Record]) -> None:
+        """Takes the new task's statistics."""
+        questions = [r.question for r in random.sample(records, min(len(records), LABELLER_QUESTIONS))]
+        embeddings = self.embed(questions)
+        if self.settings.balancing == "clustering":
+            self.labellers.append(cluster(embeddings, self.settings.clusters))
+        else:
+            self.labellers.append(classify(embeddings, questions, self.task, self.backbone.device))
+        self.labellers[-1].count(embeddings[:SHARE_QUESTIONS])
+        # The paper keeps two words, which would cut every answer of a task that has longer ones.
+        self.answer_words.append(max(2, int(np.percentile([len(r.target.split()) for r in records], 95))))
+
+    def _write(self, old: int, batch: Batch) -> list[str]:
+        with self.using(self.generator(old)):
+            return [pair.text for pair in self.backbone.generate(self._look(batch), self.settings.pair_decoding)]
+
+    def _generate(self, old: int, images: Sequence[Record]) -> list[Record]:
+        name, pairs = self.tasks[old], []
+        texts = self.task.map(partial(self._write, old), images, f"writing {name} questions")
+        for source, text in zip(images, texts, strict=True):
+            question, _, answer = (part.strip() for part in text.partition(self.mark))
+            if question and answer and "?" not in answer:
+                answers = (" ".join(answer.split()[: self.answer_words[old]]),)
+                pairs.append(Record(f"generated-{source.id}", source.image, f"{question}?", answers, name))
+        quota = self.settings.memory_size // (len(self.tasks) - 1)
+        drawn = self.labellers[old].balanced(pairs, self.embed([r.question for r in pairs]), quota) if pairs else []
+        if not drawn:
+            logger.warning("The generator of '%s' wrote no usable pair, so that task is not replayed.", name)
+        distinct = {record.question: record for record in drawn}
+        counts = {"generated": len(texts), "malformed": len(texts) - len(pairs), "well_formed": len(pairs)}
+        counts |= {"distinct": len({r.question for r in pairs}), "kept": len(drawn), "kept_distinct": len(distinct)}
+        self._report["generated_questions"][name] = counts
+        self._report["examples"] += [
+            {"source": name, "image": r.image, "question": r.question, "answer": r.target}
+            for r in list(distinct.values())[:EXAMPLES]
+        ]
+        return drawn
+
+
+def _one_per_image(records: Sequence[Record]) -> list[Record]:
+    """In a random order that takes the object groups in turn."""
+    groups: dict[int | None, dict[str, Record]] = defaultdict(dict)
+    for record in random.sample(records, len(records)):
+        groups[record.group][record.image] = record
+    return [record for turn in zip_longest(*(group.values() for group in groups.values())) for record in turn if record]

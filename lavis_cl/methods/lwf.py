@@ -1,0 +1,50 @@
+"""Learning without forgetting (Li and Hoiem, TPAMI 2017).
+
+L = CE + strength * KL(previous adapter || current adapter), both on the current task's batch.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Batch, Loss, TaskData
+from lavis_cl.methods.parts.losses import distillation
+from lavis_cl.methods.registry import register_method
+from lavis_cl.methods.vanilla import ADAPTER, Vanilla
+from lavis_cl.settings import require_not_negative, require_positive
+
+PREVIOUS = "previous"
+
+
+@dataclass
+class LwFSettings:
+    strength: float = 1.0
+    temperature: float = 2.0
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "strength")
+        require_positive(self, "temperature")
+
+
+@register_method("lwf")
+class LwF(Vanilla):
+    Settings = LwFSettings
+    settings: LwFSettings
+    copies = (PREVIOUS,)
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        self.backbone.adapters.blend(PREVIOUS, ADAPTER, keep=0)
+        return super().begin_task(task)
+
+    def loss(self, batch: Batch) -> Loss:
+        if self.is_first_task:
+            return super().loss(batch)
+        with torch.no_grad():
+            teacher = self.predict(PREVIOUS, batch)
+        student = self.predict(ADAPTER, batch)
+        return Loss(
+            answer=batch.cross_entropy(student).mean(),
+            distillation=self.settings.strength * distillation(teacher, student, self.settings.temperature),
+        )

@@ -1,0 +1,144 @@
+"""MaDQ and MaDQ* (Gao et al., CVPR 2026). Of old tasks they keep questions only, and ask them of the new images.
+
+With q' an old question, and the moving average as the teacher:
+
+    MaDQ*:  L = CE(v, q, a) + APD        APD = KL(teacher || working) on the teacher's answer to (v, q')
+    MaDQ:   L = that + IQM + MCD         IQM = CE of a head that tells (v, q), label 1, from (v, q'), label 0
+                                         MCD = KL(teacher's head || working head) on both kinds of pair
+"""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lavis_cl.backbones.adapters import blend
+from lavis_cl.backbones.base import Backbone, Fused
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Batch, Kept, Loss, TaskData, text_bytes
+from lavis_cl.methods.parts.losses import SELF_LABELLING, distillation, kl_divergence
+from lavis_cl.methods.parts.momentum import AVERAGE, Averaged, MomentumSettings
+from lavis_cl.methods.registry import register_method
+from lavis_cl.methods.vanilla import ADAPTER
+from lavis_cl.settings import require_not_negative, require_positive
+
+FROZEN = "frozen"
+
+
+@dataclass
+class MaDQStarSettings(MomentumSettings):
+    questions_per_task: int = 400
+    frozen_teacher: bool = False  # the average as it stood when the task began
+    apd_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "questions_per_task")
+        require_not_negative(self, "apd_weight")
+
+
+@dataclass
+class MaDQSettings(MaDQStarSettings):
+    iqm_weight: float = 1.0
+    mcd_weight: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_not_negative(self, "iqm_weight", "mcd_weight")
+
+
+@register_method("madq_star")
+class MaDQStar(Averaged):
+    Settings = MaDQStarSettings
+    settings: MaDQStarSettings
+
+    def __init__(self, backbone: Backbone, settings: MaDQStarSettings) -> None:
+        super().__init__(backbone, settings)
+        self.teacher = FROZEN if settings.frozen_teacher else AVERAGE
+        self.copies = (AVERAGE, FROZEN) if settings.frozen_teacher else (AVERAGE,)
+        self.questions: list[str] = []
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        if self.settings.frozen_teacher:
+            self.blend(FROZEN, AVERAGE, keep=0)
+        return super().begin_task(task)
+
+    def loss(self, batch: Batch) -> Loss:
+        if self.is_first_task:
+            return super().loss(batch)
+        old = random.choices(self.questions, k=len(batch))
+        with torch.no_grad(), self.using(self.teacher):
+            teachers_old = self.backbone.fuse_questions(batch.features, old)
+            taught = self.backbone.search(teachers_old, SELF_LABELLING)
+        with self.using(ADAPTER):
+            pairs = [self.backbone.fuse_questions(batch.features, questions) for questions in (batch.questions, old)]
+            answer = batch.cross_entropy(self.backbone.decode(pairs[0], batch.targets)).mean()
+            apd = distillation(taught, self.backbone.decode_tokens(pairs[1], taught.targets, taught.mask))
+        return Loss(answer=answer, apd=self.settings.apd_weight * apd) + self.matching_loss(batch, pairs, teachers_old)
+
+    def matching_loss(self, batch: Batch, pairs: list[Fused], teachers_old: Fused) -> Loss:
+        return Loss()
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        chosen = random.sample(task.records, min(len(task.records), self.settings.questions_per_task))
+        self.questions += [record.question for record in chosen]
+        return {}
+
+    def export_state(self) -> dict[str, Any]:
+        return {"questions": self.questions}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.questions = state["questions"]
+
+    def kept(self) -> Kept:
+        return Kept(questions=text_bytes(self.questions))
+
+
+@register_method("madq")
+class MaDQ(MaDQStar):
+    Settings = MaDQSettings
+    settings: MaDQSettings
+
+    def __init__(self, backbone: Backbone, settings: MaDQSettings) -> None:
+        super().__init__(backbone, settings)
+        self.heads = nn.ModuleDict({name: nn.Linear(backbone.width, 2) for name in (ADAPTER, *self.copies)})
+        self.heads.requires_grad_(False)
+        self.trained_heads: set[str] = set()  # an untrained head is never copied, averaged with or distilled from
+
+    def blend(self, target: str, source: str, keep: float) -> None:
+        super().blend(target, source, keep)
+        if source in self.trained_heads:
+            keep = keep if target in self.trained_heads else 0
+            blend(self.heads[target].parameters(), self.heads[source].parameters(), keep)
+            self.trained_heads.add(target)
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        if not self.is_first_task:
+            self.heads[ADAPTER].requires_grad_(True)
+            self.trained_heads.add(ADAPTER)
+        return super().begin_task(task)
+
+    def matching_loss(self, batch: Batch, pairs: list[Fused], teachers_old: Fused) -> Loss:
+        logits = self._match(ADAPTER, pairs)
+        labels = torch.tensor([1, 0], device=logits.device).repeat_interleave(len(batch))
+        loss = Loss(iqm=self.settings.iqm_weight * F.cross_entropy(logits, labels))
+        if self.teacher not in self.trained_heads:
+            return loss
+        with torch.no_grad(), self.using(self.teacher):
+            teachers_true = self.backbone.fuse_questions(batch.features, batch.questions)
+            taught = self._match(self.teacher, [teachers_true, teachers_old])
+        return loss + Loss(mcd=self.settings.mcd_weight * kl_divergence(taught, logits).mean())
+
+    def _match(self, head: str, pairs: list[Fused]) -> Tensor:
+        return self.heads[head](torch.cat([fused.pooled() for fused in pairs])).float()
+
+    def export_state(self) -> dict[str, Any]:
+        return super().export_state() | {"trained_heads": sorted(self.trained_heads)}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
+        self.trained_heads = set(state["trained_heads"])

@@ -1,0 +1,110 @@
+"""MoE-Adapters (Yu et al., CVPR 2024), as UCo-VQA runs it: one router for all tasks, and no task label.
+
+Bottleneck adapters stand beside each feed-forward module. A router reads the block's first token, and mixes the top k.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Answer, Batch, Loss, Method, Step, TaskData
+from lavis_cl.methods.registry import register_method
+from lavis_cl.settings import require, require_fraction, require_positive
+
+
+@dataclass
+class MoEAdaptersSettings:
+    experts: int = 14
+    top_k: int = 4
+    width: int = 64
+    scale: float = 0.1
+    dropout: float = 0.1
+    freeze_top: int = 0  # per block, this many of a task's most chosen experts are frozen for good
+
+    def __post_init__(self) -> None:
+        require_positive(self, "experts", "top_k", "width", "scale")
+        require_fraction(self, "dropout")
+        require(self.top_k <= self.experts, "top_k must not be above experts")
+        require(0 <= self.freeze_top <= self.experts, "freeze_top must be from 0 to experts")
+
+
+class _Expert(nn.Module):
+    def __init__(self, size: int, width: int) -> None:
+        super().__init__()
+        self.down, self.up = nn.Linear(size, width), nn.Linear(width, size)
+        for parameter in (self.down.bias, *self.up.parameters()):
+            nn.init.zeros_(parameter)
+
+
+class _Block(nn.Module):
+    frozen: Tensor
+    chosen: Tensor  # (batch, k), of the latest call
+
+    def __init__(self, size: int, settings: MoEAdaptersSettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.experts: Any = nn.ModuleList(_Expert(size, settings.width) for _ in range(settings.experts))
+        self.router, self.noise = (nn.Parameter(torch.zeros(size, settings.experts)) for _ in range(2))
+        self.register_buffer("frozen", torch.zeros(settings.experts, dtype=torch.bool))
+
+    def gates(self, first_token: Tensor) -> Tensor:
+        """(batch, experts), zero outside the top k."""
+        logits = (first_token @ self.router).float()
+        if self.training:
+            logits = logits + torch.randn_like(logits) * (F.softplus(first_token @ self.noise) + 0.01)
+        top, self.chosen = logits.topk(self.settings.top_k)
+        return torch.zeros_like(logits).scatter(1, self.chosen, top.softmax(1))
+
+    def forward(self, states: Tensor) -> Tensor:
+        """sum_i gate_i * scale * Up_i(dropout(ReLU(Down_i(x)))), with all experts in one product."""
+        gates, downs, ups = self.gates(states[:, 0]), [e.down for e in self.experts], [e.up for e in self.experts]
+        hidden = F.linear(states, torch.cat([d.weight for d in downs]), torch.cat([d.bias for d in downs])).relu()
+        hidden = F.dropout(hidden, self.settings.dropout, self.training)
+        hidden = hidden * gates.repeat_interleave(self.settings.width, dim=1)[:, None]
+        bias = gates @ torch.stack([up.bias for up in ups])
+        return self.settings.scale * (F.linear(hidden, torch.cat([up.weight for up in ups], dim=1)) + bias[:, None])
+
+
+@register_method("moe_adapters")
+class MoEAdapters(Method):
+    Settings = MoEAdaptersSettings
+    settings: MoEAdaptersSettings
+
+    def __init__(self, backbone: Backbone, settings: MoEAdaptersSettings) -> None:
+        super().__init__(backbone, settings)
+        self.places = backbone.feed_forward_layers()
+        self.blocks: Any = nn.ModuleList(_Block(backbone.layer_sizes(first)[0], settings) for first, _ in self.places)
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        self.usage = torch.zeros(len(self.blocks), self.settings.experts, dtype=torch.long)
+        for block in self.blocks:
+            for expert, is_frozen in zip(block.experts, block.frozen.tolist(), strict=True):
+                expert.requires_grad_(not is_frozen)
+        return task.records
+
+    def loss(self, batch: Batch) -> Loss:
+        with self._adapted():
+            answer = self.answer_loss(None, batch)
+        return Loss([torch.stack([block.chosen for block in self.blocks]).flatten(1).cpu()], answer=answer)
+
+    def after_step(self, step: Step) -> None:
+        self.usage += F.one_hot(torch.cat(step.notes, dim=1), self.settings.experts).sum(1)
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        for block, counts in zip(self.blocks, self.usage, strict=True):
+            block.frozen[counts.topk(self.settings.freeze_top).indices] = True
+        return {"expert_usage": self.usage.tolist()}
+
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        with self._adapted():
+            return [Answer(text) for text in self.answer_with(None, features, questions)]
+
+    def _adapted(self) -> AbstractContextManager[None]:
+        return self.backbone.beside(dict(zip(self.places, self.blocks, strict=True)))

@@ -1,0 +1,59 @@
+"""What EWC and MAS share: L = CE + strength * sum_i importance_i * (weight_i - anchor_i)²."""
+
+import random
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lavis_cl.methods.base import Batch, Loss, TaskData
+from lavis_cl.methods.vanilla import ADAPTER, Vanilla
+from lavis_cl.settings import require_fraction, require_not_negative, require_positive
+
+
+@dataclass
+class ImportanceSettings:
+    strength: float = 1.0
+    decay: float = 1.0  # of the earlier tasks' importance, when a task's is added
+    importance_samples: int = 1000
+
+    def __post_init__(self) -> None:
+        require_not_negative(self, "strength")
+        require_fraction(self, "decay")
+        require_positive(self, "importance_samples")
+
+
+class Anchored(Vanilla):
+    settings: ImportanceSettings
+    anchor: Tensor
+    importance: Tensor
+
+    @abstractmethod
+    def objective(self, batch: Batch) -> Tensor:
+        """The scalar whose gradient shows which weights matter for the one sample in `batch`."""
+
+    @abstractmethod
+    def measure(self, gradient: Tensor) -> Tensor:
+        """Turns one sample's gradient into importances."""
+
+    def add_task(self, name: str) -> None:
+        super().add_task(name)
+        if self.is_first_task:
+            for buffer in ("anchor", "importance"):
+                self.register_buffer(buffer, torch.zeros_like(self.backbone.adapters.vector(ADAPTER)))
+
+    def loss(self, batch: Batch) -> Loss:
+        if self.is_first_task:
+            return super().loss(batch)
+        drift = self.backbone.adapters.vector(ADAPTER) - self.anchor
+        return super().loss(batch) + Loss(penalty=self.settings.strength * (self.importance * drift.square()).sum())
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        records = random.sample(task.records, min(len(task.records), self.settings.importance_samples))
+        weights = list(self.backbone.adapters.parameters(ADAPTER).values())
+        new = task.mean_gradient(self.objective, weights, records, self.measure)
+        self.importance = self.settings.decay * self.importance + new
+        self.anchor = self.backbone.adapters.vector(ADAPTER).detach()
+        return {}

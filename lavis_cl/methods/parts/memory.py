@@ -1,0 +1,117 @@
+"""The replay buffer. It holds its images' bytes, and so is part of a checkpoint and needs no old shards."""
+
+import hashlib
+import random
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lavis_cl.datasets.records import Record, Sample
+from lavis_cl.methods.base import Kept, text_bytes
+
+OBJECT_GROUPS = 5  # of VQACL
+
+
+@dataclass(frozen=True, slots=True)
+class _KeptImage:
+    data: bytes
+    sha256: str
+
+    def read(self) -> bytes:
+        return self.data
+
+
+@dataclass(frozen=True)
+class Item:
+    sample: Sample
+    tensors: dict[str, Tensor] = field(default_factory=dict)  # on the CPU, all of one length
+
+
+class Memory:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.items: list[Item] = []
+        self.offered = 0
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def offer(self, item: Item) -> None:
+        """Reservoir sampling: every item offered so far has the same chance of being held."""
+        self.offered += 1
+        if len(self.items) < self.size:
+            self.items.append(_owned(item))
+        elif (slot := random.randrange(self.offered)) < self.size:
+            self.items[slot] = _owned(item)
+
+    def share_out(self, samples: Sequence[Sample], tasks: int) -> None:
+        """VQACL's rule: an equal quota for each of `tasks` tasks and each object group. `samples` are the newest
+        task's, of which a random choice is added; the older tasks keep their first items."""
+        quota = self.size // tasks // (1 if samples[0].record.group is None else OBJECT_GROUPS)
+        counts: Counter[tuple[str, int | None]] = Counter()
+        candidates, self.items = [*self.items, *map(Item, random.sample(samples, len(samples)))], []
+        for item in candidates:
+            cell = item.sample.record.task, item.sample.record.group
+            counts[cell] += 1
+            if counts[cell] <= quota:
+                self.items.append(_owned(item))
+
+    def draw(self, count: int, groups: Collection[int | None] = ()) -> list[Item]:
+        """Up to `count` different items: from these object groups, if there are any of them."""
+        pool = [item for item in self.items if item.sample.record.group in groups] or self.items
+        return random.sample(pool, min(count, len(pool)))
+
+    def kept(self) -> Kept:
+        records = [item.sample.record for item in self.items]
+        return Kept(
+            images=sum(map(len, self._images().values())),
+            questions=text_bytes(record.question for record in records),
+            answers=text_bytes(answer for record in records for answer in record.answers),
+            statistics=sum(tensor.nbytes for item in self.items for tensor in item.tensors.values()),
+        )
+
+    def export_state(self) -> dict[str, Any]:
+        images, names = self._images(), list(self.items[0].tensors if self.items else ())
+        items = [
+            {
+                "record": asdict(item.sample.record),
+                "image": item.sample.image.sha256,
+                "length": len(item.tensors[names[0]]) if names else 0,
+            }
+            for item in self.items
+        ]
+        sizes = [len(data) for data in images.values()]
+        return {
+            "memory": {"offered": self.offered, "items": items, "image_sizes": sizes, "tensors": names},
+            "memory_images": torch.from_numpy(np.frombuffer(bytearray().join(images.values()), np.uint8)),
+            **{f"memory_{name}": torch.cat([item.tensors[name] for item in self.items]) for name in names},
+        }
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        about = state["memory"]
+        files = (part.numpy().tobytes() for part in _split(state["memory_images"], about["image_sizes"]))
+        images = {hashlib.sha256(data).hexdigest(): data for data in files}
+        lengths = [item["length"] for item in about["items"]]
+        tensors = {name: _split(state[f"memory_{name}"], lengths) for name in about["tensors"]}
+        self.offered, self.items = about["offered"], []
+        for index, item in enumerate(about["items"]):
+            fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in item["record"].items()}
+            sample = Sample(Record(**fields), _KeptImage(images[item["image"]], item["image"]))
+            self.items.append(Item(sample, {name: parts[index] for name, parts in tensors.items()}))
+
+    def _images(self) -> dict[str, bytes]:
+        return {item.sample.image.sha256: item.sample.image.read() for item in self.items}
+
+
+def _owned(item: Item) -> Item:
+    record, image = item.sample.record, item.sample.image
+    return Item(Sample(replace(record, drawn=None), _KeptImage(image.read(), image.sha256)), item.tensors)
+
+
+def _split(tensor: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    return tensor.split(lengths) if lengths else []

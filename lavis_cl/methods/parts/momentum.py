@@ -1,0 +1,41 @@
+"""What ZAF and MaDQ share: a working adapter that trains, and its moving average, which teaches and answers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Step, TaskData
+from lavis_cl.methods.vanilla import ADAPTER, Vanilla
+from lavis_cl.settings import require, require_positive
+
+AVERAGE = "average"
+
+
+@dataclass
+class MomentumSettings:
+    momentum: float = 0.85
+    # The papers update once in each of 12 epochs. Once per epoch in a shorter run would leave most of the old average.
+    updates_per_task: int = 12
+
+    def __post_init__(self) -> None:
+        require(0 <= self.momentum < 1, f"momentum must be at least 0 and below 1, not {self.momentum}")
+        require_positive(self, "updates_per_task")
+
+
+class Averaged(Vanilla):
+    settings: MomentumSettings
+    copies: Sequence[str] = (AVERAGE,)
+    answers_with = AVERAGE
+
+    def blend(self, target: str, source: str, keep: float) -> None:
+        self.backbone.adapters.blend(target, source, keep)
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        self.blend(ADAPTER, AVERAGE, keep=0)
+        return super().begin_task(task)
+
+    def after_step(self, step: Step) -> None:
+        """The updates are evenly spaced, and the last follows the last step. In the first task they overwrite."""
+        done, due = (n * self.settings.updates_per_task // step.total for n in (step.number - 1, step.number))
+        if due > done:
+            self.blend(AVERAGE, ADAPTER, keep=0 if self.is_first_task else self.settings.momentum ** (due - done))

@@ -1,0 +1,59 @@
+"""What the methods with a replay buffer share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.datasets.records import Record
+from lavis_cl.methods.base import Batch, Kept, TaskData
+from lavis_cl.methods.parts.memory import Item, Memory
+from lavis_cl.methods.vanilla import Vanilla
+from lavis_cl.settings import require_positive
+
+
+@dataclass
+class ReplaySettings:
+    memory_size: int = 5000
+    replay_ratio: float = 1.0  # replayed samples per current one
+
+    def __post_init__(self) -> None:
+        require_positive(self, "memory_size", "replay_ratio")
+
+    def replayed(self, batch: Batch) -> int:
+        """How many samples go with this batch."""
+        return max(1, round(self.replay_ratio * len(batch)))
+
+
+class Replay(Vanilla):
+    """A subclass fills the buffer with `offer` after each step, or with `share_out` after each task."""
+
+    settings: ReplaySettings
+
+    def __init__(self, backbone: Backbone, settings: ReplaySettings) -> None:
+        super().__init__(backbone, settings)
+        self.memory = Memory(settings.memory_size)
+
+    def offer(self, records: Sequence[Record], tensors: Sequence[dict[str, Tensor]] | None = None) -> None:
+        for record, stored in zip(records, tensors or [{} for _ in records], strict=True):
+            self.memory.offer(Item(self.task.sample(record), stored))
+
+    def share_out(self, task: TaskData) -> None:
+        self.memory.share_out([task.sample(record) for record in task.records], len(self.tasks))
+
+    def recall(self, batch: Batch, same_group: bool = False) -> Batch:
+        """A batch from the buffer to go with `batch`. VQACL replays the object group that is being learned."""
+        groups = {record.group for record in batch.records} if same_group else ()
+        return self.task.load([item.sample for item in self.memory.draw(self.settings.replayed(batch), groups)])
+
+    def export_state(self) -> dict[str, Any]:
+        return self.memory.export_state()
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.memory.restore_state(state)
+
+    def kept(self) -> Kept:
+        stored = self.memory.kept()
+        return replace(stored, statistics=stored.statistics + super().kept().statistics)

@@ -1,0 +1,121 @@
+"""The method of VQACL (Zhang et al., CVPR 2023): replay, with prototypes as sample-invariant features.
+
+A table holds a prototype of the fused question states per task, and one of the visual states per object category. The
+nearest of each is appended to the fused states, in training and in testing, and is found without any label.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from lavis_cl.backbones.base import Backbone, Fused
+from lavis_cl.methods.base import Answer, Batch, Loss, Step, TaskData
+from lavis_cl.methods.parts.replay import Replay, ReplaySettings
+from lavis_cl.methods.registry import register_method
+from lavis_cl.methods.vanilla import ADAPTER
+from lavis_cl.settings import require_fraction
+
+CATEGORIES = 80
+Tables = tuple[Tensor, Tensor]  # (tasks, width) and (categories, width); a class not seen yet has a row of zeros
+
+
+@dataclass
+class VQACLSettings(ReplaySettings):
+    question_momentum: float = 0.5  # of past tasks; the current task's prototype is its latest mean
+    visual_momentum: float = 0.3
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_fraction(self, "question_momentum", "visual_momentum")
+
+
+class _Seen(NamedTuple):
+    task: int
+    question: Tensor
+    category: int | None
+    visual: Tensor | None
+
+
+@register_method("vqacl")
+class VQACL(Replay):
+    Settings = VQACLSettings
+    settings: VQACLSettings
+    question_prototypes: Tensor
+    visual_prototypes: Tensor
+
+    def __init__(self, backbone: Backbone, settings: VQACLSettings) -> None:
+        super().__init__(backbone, settings)
+        self.register_buffer("question_prototypes", torch.zeros(0, backbone.width))
+        self.register_buffer("visual_prototypes", torch.zeros(CATEGORIES, backbone.width))
+
+    def add_task(self, name: str) -> None:
+        super().add_task(name)
+        self.question_prototypes = F.pad(self.question_prototypes, (0, 0, 0, 1))
+
+    def updates(self) -> list[Callable[[Batch], Loss]]:
+        return [self.loss, self.replay_loss] if self.memory else [self.loss]
+
+    def loss(self, batch: Batch) -> Loss:
+        """Retrieves from tables that this batch has updated. `after_step` makes that last, for all ranks' batches."""
+        with self.using(ADAPTER):
+            fused = self.backbone.fuse_questions(batch.features, batch.questions)
+            questions, visuals = (part if part is None else part.cpu() for part in _pooled(fused))
+            seen = [
+                _Seen(self.tasks.index(r.task), questions[row], r.category, None if visuals is None else visuals[row])
+                for row, r in enumerate(batch.records)
+            ]
+            predicted = self.backbone.decode(_with_prototypes(fused, self._updated(seen)), batch.targets)
+        return Loss(seen, answer=batch.cross_entropy(predicted).mean())
+
+    def replay_loss(self, batch: Batch) -> Loss:
+        loss = self.loss(self.recall(batch, same_group=True))
+        return Loss(loss.notes, replay=loss.total)
+
+    def after_step(self, step: Step) -> None:
+        for is_current in (True, False):  # the step's two updates
+            seen = [note for note in step.notes if (note.task == len(self.tasks) - 1) == is_current]
+            self.question_prototypes, self.visual_prototypes = self._updated(seen)
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        self.share_out(task)
+        return {}
+
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        with self.using(ADAPTER):
+            fused = self.backbone.fuse_questions(features, questions)
+            texts = self.answer_from(_with_prototypes(fused, (self.question_prototypes, self.visual_prototypes)))
+        return [Answer(text) for text in texts]
+
+    def _updated(self, seen: Sequence[_Seen]) -> Tables:
+        """Only the classes in `seen` move. The released code lets the others decay to zero."""
+        questions, visuals = self.question_prototypes.clone(), self.visual_prototypes.clone()
+        for task in {note.task for note in seen}:
+            keep = self.settings.question_momentum if task < len(self.tasks) - 1 else 0.0
+            _move(questions[task], [note.question for note in seen if note.task == task], keep)
+        for category in {note.category for note in seen} - {None}:
+            if states := [note.visual for note in seen if note.category == category and note.visual is not None]:
+                _move(visuals[category], states, self.settings.visual_momentum)
+        return questions, visuals
+
+
+def _move(prototype: Tensor, states: list[Tensor], keep: float) -> None:
+    prototype.lerp_(torch.stack(states).mean(0).to(prototype), 1 - keep if prototype.any() else 1.0)
+
+
+def _pooled(fused: Fused) -> tuple[Tensor, Any]:
+    """The means of the question's states and of the visual ones. BLIP has none of the latter, which gives `None`."""
+    split = fused.visual_positions
+    return fused.pooled(split).detach(), fused.pooled(0, split).detach() if split else None
+
+
+def _with_prototypes(fused: Fused, tables: Tables) -> Fused:
+    states, mask = fused.states, fused.mask
+    for pooled, table in zip(_pooled(fused), tables, strict=True):
+        if pooled is not None and len(known := table[table.any(1)]):
+            nearest = F.cosine_similarity(pooled.tanh()[:, None], known.tanh()[None], dim=-1).argmax(1)
+            states, mask = torch.cat([states, known[nearest, None].to(states)], dim=1), F.pad(mask, (0, 1), value=1)
+    return Fused(states, mask, fused.visual_positions)

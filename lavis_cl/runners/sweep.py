@@ -1,0 +1,79 @@
+"""Runs several methods, seeds and task orders of one project, each in a folder of its own."""
+
+import gc
+import logging
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+
+from lavis_cl.errors import UserError
+from lavis_cl.runners import commands
+from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners.devices import barrier, choose_device, process_group
+from lavis_cl.runners.run_folder import RunFolder
+from lavis_cl.seeds import stable_hash
+
+_SECTIONS = ("model.", "datasets.", "run.")
+logger = logging.getLogger(__name__)
+
+
+def plan(
+    project: str, methods: Sequence[str], seeds: Sequence[int], orders: Sequence[str], options: Sequence[str], out: Path
+) -> list[ContinualConfig]:
+    """Every run's configuration, checked, so that a slip in the last does not show days after the first began."""
+    given = {option.partition("=")[0] for option in [*options, *(o for m in methods for o in _method_options(m)[1:])]}
+    flags = {"run.output_dir": "--out", "model.method.name": "--methods", "run.seed": seeds and "--seeds"}
+    flags |= {key: orders and "--orders" for key in given if re.fullmatch(r"datasets\.\w+\.task_order", key)}
+    for key in given:
+        if flags.get(key):
+            raise UserError(f"{key} follows from {flags[key]}; leave it out")
+    configs = {}
+    for method in methods:
+        chosen = [*options, *_method_options(method)]
+        base = ContinualConfig(project, [*chosen, f"run.output_dir={out}"])
+        base.unlabelled_source()
+        for order, seed in product([*orders] or [""], seeds or [base.run.seed]):
+            folder = out / "runs" / _folder_name(method) / _folder_name(f"{order} seed {seed}")
+            repeat = [f"run.seed={seed}", f"run.output_dir={folder}"]
+            if order:
+                listed = f"[{order}]" if "," in order and not order.startswith("[") else order
+                repeat.append(f"{base.builder.key}.task_order={listed}")
+            configs[folder] = ContinualConfig(project, [*chosen, *repeat])
+            commands.check_output_folder(configs[folder])
+    return list(configs.values())
+
+
+def run_all(configs: Sequence[ContinualConfig]) -> None:
+    """Skips the finished runs, and resumes an interrupted one."""
+    with process_group(choose_device(configs[0].run.device)):
+        for number, config in enumerate(configs, 1):
+            benchmark = commands.training_data(config)
+            is_finished = (RunFolder(config.output_dir).read_results() or {}).get("complete")
+            logger.info(
+                "Run %d of %d: %s%s", number, len(configs), config.output_dir, " is finished" * bool(is_finished)
+            )
+            if not is_finished:
+                with commands.training_runner(config, benchmark) as runner:
+                    runner.train()
+                del runner
+                gc.collect()  # a model has cycles, and the next one needs its memory
+            barrier()
+
+
+def _method_options(method: str) -> list[str]:
+    """From "name key=value ...", where a key outside the three sections is the method's."""
+    try:
+        name, *settings = shlex.split(method)
+    except ValueError:
+        raise UserError(f"""--methods takes "name key=value ...", not '{method}'""") from None
+    if "=" in name:
+        raise UserError(f"""--methods: put a method in quotes with its settings, as in "er {name}\"""")
+    return [f"model.method.name={name}", *(s if s.startswith(_SECTIONS) else f"model.method.{s}" for s in settings)]
+
+
+def _folder_name(text: str) -> str:
+    words = "_".join(text.split())
+    name = re.sub(r"[^\w.=,-]", "-", words)[:100]
+    return name if name == words else f"{name}-{stable_hash(words) % 16**8:08x}"

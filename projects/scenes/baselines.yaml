@@ -1,0 +1,21 @@
+# The synthetic benchmark cut down for comparing many methods: well under a minute a run on a CPU.
+model:
+  arch: blip2_t5_cl
+  model_type: tiny
+  decoding: {num_beams: 1}
+  method:
+    name: vanilla
+
+datasets:
+  scenes:
+    train_scenes: 320
+    test_scenes: 200
+    unlabelled: {name: scenes, seed: 1, train_scenes: 320}  # for zaf: other scenes, without their answers
+
+run:
+  output_dir: output/scenes/baselines
+  precision: fp32
+  max_epoch: 2
+  batch_size_train: 32
+  batch_size_eval: 200
+  init_lr: 3.0e-3

@@ -1,0 +1,76 @@
+"""The contract suite, over every registered method and the example of docs/extending.md."""
+
+import re
+
+import pytest
+
+from lavis_cl.contract import ranks
+from lavis_cl.contract.checks import CHECKS, Case
+from lavis_cl.contract.fixtures import BACKBONES, write_projects
+from lavis_cl.methods.registry import METHODS, file_sha256
+from tests.tiny_runs import CHECKOUT
+
+# Small buffers, so that they overflow, and little work outside training.
+SETTINGS = {
+    "dual_moe": "router_steps=10 router_width=16 router_lr=0.05 question_decoding.num_beams=1 "
+    "question_decoding.max_new_tokens=10",
+    "er": "memory_size=12",
+    "der": "memory_size=12",
+    "derpp": "memory_size=12 top_k=20",
+    "cls_er": "memory_size=12",
+    "gab": "pair_decoding.max_new_tokens=12",
+    "ewc": "importance_samples=3",
+    "mas": "importance_samples=3",
+    "cl_moe": "profile_samples=3",
+}
+VARIANTS = {
+    "er-reservoir": (
+        "blip",
+        "er",
+        "reservoir=true separate_updates=true run.target_rule=sampled_weighted",
+    ),
+    "gab-classifier": ("blip", "gab", "balancing=classifier pair_decoding.max_new_tokens=12"),
+    "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),
+    "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2"),
+}
+OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
+CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES} | VARIANTS
+CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES}
+
+
+@pytest.fixture(scope="module")
+def make_case(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("contract")
+    projects = write_projects(folder)
+    example = folder / "example.py"
+    example.write_text(re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/extending.md").read_text(), re.S)[1])
+
+    def make(key):
+        backbone, name, settings = CASES[key]
+        options = [s if s.startswith(("model.", "run.")) else f"model.method.{s}" for s in settings.split()]
+        options = [f"model.method.name={name}", *(option.format(example=example) for option in options)]
+        return Case(projects[backbone], options, folder / "runs" / key)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def launched(request, make_case):
+    """One launch for all the selected cases."""
+    mine = [item for item in request.session.items if item.originalname == "test_two_ranks"]
+    ranks.launch([make_case(item.callspec.params["key"]).job for item in mine])
+
+
+@pytest.fixture(scope="module", params=CASES)
+def case(request, make_case):
+    return make_case(request.param)
+
+
+@pytest.mark.parametrize("check", [c for c in CHECKS if c is not Case.two_ranks], ids=lambda check: check.__name__)
+def test_contract(case, check):
+    check(case)
+
+
+@pytest.mark.parametrize("key", CASES)
+def test_two_ranks(launched, make_case, key):
+    make_case(key).two_ranks()
