@@ -22,15 +22,15 @@ BACKBONES = ("blip2", "blip")
 # A task has its own background, questions and answer, so that a few steps can learn it. No bare backbone gives these
 # answers. The questions differ in length, so that a batch needs padding.
 TASKS = {
-    "count": ("navy", ("how many?", "how many objects are there in the picture?"), "left"),
-    "color": ("maroon", ("what color?", "which color does the thing have?"), "3"),
-    "location": ("olive", ("where is it?", "where in the image is the object?"), "green"),
+    "count": ("navy", ("how many objects are there?", "how many circles are there in the picture?"), "3"),
+    "color": ("maroon", ("what color is it?", "which color does the thing have?"), "green"),
+    "shape": ("olive", ("which shape is red?", "what shape is at the top left?"), "square"),
 }
 SIZES = {"train": 13, "test": 4}  # in steps of four, the last has one sample, and so nothing for a second rank
+EPOCHS = {"blip2": 3, "blip": 5}
 RUN = {
     "device": "cpu",
     "precision": "fp32",
-    "max_epoch": 2,
     "global_batch_size": 4,
     "batch_size_train": 4,
     "init_lr": 0.01,
@@ -47,7 +47,8 @@ def write_projects(folder: Path) -> dict[str, Path]:
     models = {"blip2": {"arch": "blip2_t5_cl", "model_type": "tiny"}, "blip": _write_blip(folder / "blip")}
     for name, model in models.items():
         model["decoding"] = {"num_beams": 2, "max_new_tokens": 3, "length_penalty": 1.0}
-        (folder / f"{name}.yaml").write_text(yaml.safe_dump({"model": model, "datasets": data_section, "run": RUN}))
+        project = {"model": model, "datasets": data_section, "run": RUN | {"max_epoch": EPOCHS[name]}}
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(project))
     return {name: folder / f"{name}.yaml" for name in models}
 
 
@@ -67,7 +68,7 @@ def _write_data(folder: Path) -> None:
 
 
 def _write_blip(folder: Path) -> dict[str, Any]:
-    """LAVIS's modules with random weights. Returns the `model` section."""
+    """LAVIS's modules at a small size. Returns the `model` section."""
     folder.mkdir()
     texts = [text for _, questions, answer in TASKS.values() for text in (*questions, answer)]
     words = sorted({word for text in texts for word in text.replace("?", "").split()} | {*string.ascii_lowercase})
@@ -86,6 +87,7 @@ def _write_blip(folder: Path) -> dict[str, Any]:
         for parameter in model.parameters():
             if parameter.ndim > 1:  # large enough that the output depends on every input
                 parameter.data = torch.randn(parameter.shape) / parameter[0].numel() ** 0.5
+        _teach_echo(model.eval(), range(len(vocabulary) - len(words), len(vocabulary)), vocabulary.index("[SEP]"))
     save_file({name: tensor.clone() for name, tensor in model.state_dict().items()}, folder / "model.safetensors")
     sources = {"pretrained": str(folder), "tokenizer": str(folder)}
     return {
@@ -96,3 +98,18 @@ def _write_blip(folder: Path) -> dict[str, Any]:
         "vit_config": vit,
         "med_config": bert,
     }
+
+
+def _teach_echo(model: nn.ModuleDict, words: range, end: int) -> None:
+    """Teaches it to repeat a question's first word, or adapters in the encoder would have no say in the answer."""
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+    decode, encode, stop = (torch.full((32, 1), token) for token in (words.stop, words.stop + 1, end))
+    with torch.no_grad():
+        images = model["visual_encoder"].forward_features(torch.randn(32, 3, 32, 32))
+    for step in range(150):
+        text = torch.randint(words.start, words.stop, (32, 1 + step % 8))
+        question, answer = torch.cat([encode, text, stop], 1), torch.cat([decode, text[:, :1], stop], 1)
+        fused = model["text_encoder"](question, torch.ones_like(question), encoder_hidden_states=images)[0]
+        model["text_decoder"](answer, encoder_hidden_states=fused, labels=answer).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()

@@ -38,7 +38,7 @@ def test_the_image_filter_keeps_mapped_categories_below_80(tmp_path):
         select(tmp_path)
     categories = {"COCO_train2014_000000000001": 79, "COCO_val2014_000000000002": 80}
     (tmp_path / "ImgId_cate_map.json").write_text(json.dumps(categories))
-    assert set(select(tmp_path)) == {("train", "color")}
+    assert {key: [r.category for r in group] for key, group in select(tmp_path).items()} == {("train", "color"): [79]}
 
 
 @pytest.mark.parametrize(

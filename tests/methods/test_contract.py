@@ -10,28 +10,25 @@ from lavis_cl.contract.fixtures import BACKBONES, write_projects
 from lavis_cl.methods.registry import METHODS, file_sha256
 from tests.tiny_runs import CHECKOUT
 
-# Small buffers, so that they overflow, and little work outside training.
+# Small buffers, so that they overflow, little work outside training, and settings that let a few steps count.
 SETTINGS = {
     "dual_moe": "router_steps=10 router_width=16 router_lr=0.05 question_decoding.num_beams=1 "
     "question_decoding.max_new_tokens=10",
     "er": "memory_size=12",
     "der": "memory_size=12",
     "derpp": "memory_size=12 top_k=20",
-    "cls_er": "memory_size=12",
+    "cls_er": "memory_size=12 stable_decay=0.5",
+    "moe_adapters": "scale=1",
     "gab": "pair_decoding.max_new_tokens=12",
     "ewc": "importance_samples=3",
     "mas": "importance_samples=3",
     "cl_moe": "profile_samples=3",
 }
 VARIANTS = {
-    "er-reservoir": (
-        "blip",
-        "er",
-        "reservoir=true separate_updates=true run.target_rule=sampled_weighted",
-    ),
+    "er-reservoir": ("blip", "er", "reservoir=true separate_updates=true run.target_rule=sampled_weighted"),
     "gab-classifier": ("blip", "gab", "balancing=classifier pair_decoding.max_new_tokens=12"),
     "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),
-    "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2"),
+    "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2 scale=1"),
 }
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
 CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES} | VARIANTS

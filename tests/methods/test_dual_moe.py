@@ -95,9 +95,9 @@ def test_a_batch_that_mixes_experts_answers_as_its_questions_do_alone(model):
 def test_a_run_needs_no_training_shards_of_finished_tasks(tmp_path, finished_run):
     learn = RunnerContinual._learn
 
-    def learn_then_delete(self, index, curves):
-        report = learn(self, index, curves)
-        shutil.rmtree(self.datasets.splits["train"][TASKS[index]].folder)
+    def learn_then_delete(self, lesson, curves):
+        report = learn(self, lesson, curves)
+        shutil.rmtree(self.datasets.splits["train"][lesson[0]].folder)
         return report
 
     with patch.object(RunnerContinual, "_learn", learn_then_delete):
@@ -159,6 +159,11 @@ def test_fused_samples_are_old_experts_own_answers_about_current_images(tmp_path
         outcome = train(tmp_path, "model.method.fusion_max_images=20", "model.method.fusion_percentile=75")
     assert checked == [5, 5, 5]
     assert [report["generated"] for report in outcome["training"][2]["generated_questions"].values()] == [20, 20]
+
+
+def test_questions_per_expert_can_exceed_the_number_of_records(tmp_path):
+    outcome = train(tmp_path, "model.method.questions_per_expert=40", "datasets.scenes.task_order=[count,shape]")
+    assert outcome["training"][1]["generated_questions"]["count"]["generated"] == 40
 
 
 def test_the_router_learns_old_tasks_from_all_generated_questions_and_no_real_ones(tmp_path):

@@ -1,0 +1,90 @@
+"""A method in a user's file, and whether the contract suite finds its faults."""
+
+import pytest
+
+from lavis_cl.cli import main
+from lavis_cl.contract.checks import Broken, Case
+from lavis_cl.contract.fixtures import write_projects
+from lavis_cl.errors import UserError
+from lavis_cl.runners import commands
+from tests.tiny_runs import config, results, train
+
+HEAD = """
+import random, torch
+from lavis_cl.methods import *
+
+@register_method("{name}")
+class Mine(Vanilla):
+"""
+FAULTS = {
+    "learns": """
+    def loss(self, batch):
+        return Loss(answer=0 * super().loss(batch).total)
+""",
+    "frozen_backbone": """
+    def after_step(self, step):
+        self.backbone.token_embeddings.weight += 1e-3
+""",
+    "checkpoint": """
+    def end_task(self, task):
+        self.answers_with = None
+""",
+    "resume": """
+    steps = 0
+    def after_step(self, step):
+        self.steps += 1
+    def loss(self, batch):
+        return Loss(answer=super().loss(batch).total / (1 + self.steps))
+""",
+    "independent_answers": """
+    def answer(self, features, questions):
+        return super().answer(features.mean(0).expand_as(features), questions)
+""",
+}
+DIVERGING = """
+    last = None
+    def loss(self, batch):
+        self.last = batch.records[0].id if len(batch) > 1 else self.last
+        return super().loss(batch)
+    def export_state(self):
+        return {"last": self.last}
+    def restore_state(self, state):
+        self.last = state["last"]
+"""
+
+
+def write(folder, name, body="    pass\n"):
+    (folder / f"{name}.py").write_text(HEAD.format(name=name) + body)
+    return [f"model.method_file={folder / name}.py", f"model.method.name={name}"]
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return write_projects(tmp_path_factory.mktemp("contract"))["blip"]
+
+
+@pytest.mark.parametrize("check", FAULTS)
+def test_each_check_finds_its_fault(project, tmp_path, check):
+    with pytest.raises(Broken):
+        getattr(Case(project, write(tmp_path, f"fails_{check}", FAULTS[check]), tmp_path), check)()
+
+
+def test_check_method_reports_state_that_differs_between_ranks(tmp_path, capsys):
+    assert main(["check-method", "diverging", "--options", write(tmp_path, "diverging", DIVERGING)[0]]) == 1
+    out, err = capsys.readouterr()
+    failed = [line for line in out.splitlines() if line.startswith("FAILED")]
+    assert len(failed) == 2 and all("different weights or state" in line for line in failed)
+    assert "fails 2 of 12 checks" in err
+
+
+def test_a_run_records_its_methods_file_and_can_be_evaluated_with_it(tmp_path):
+    options = write(tmp_path, "recorded")
+    outcome = train(tmp_path / "run", *options)
+    assert len(outcome["method_file_sha256"]) == 64 and "recorded.py" not in str(results(tmp_path / "run"))
+    scored = commands.evaluate(config(tmp_path / "run", *options, f"model.checkpoint={tmp_path / 'run'}"))
+    assert scored["matrix"] == outcome["matrix"][-1:]
+
+
+def test_a_file_cannot_replace_a_shipped_method(tmp_path):
+    with pytest.raises(UserError, match="registered already"):
+        config(tmp_path, *write(tmp_path, "er"))
