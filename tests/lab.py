@@ -41,7 +41,7 @@ class Lab:
     def move(self, parameters=None):
         """Stands in for training."""
         for parameter in parameters or (p for group, _ in self.method.parameter_groups() for p in group):
-            parameter.add_(0.03 * torch.randn_like(parameter))
+            parameter.add_(0.1 * torch.randn_like(parameter))
 
     @torch.no_grad()
     def step(self, number=1, total=1):

@@ -8,14 +8,14 @@ model:
 
 datasets:
   scenes:
-    train_scenes: 320
-    test_scenes: 200
-    unlabelled: {name: scenes, seed: 1, train_scenes: 320}  # for zaf: other scenes, without their answers
+    train_scenes: 480
+    test_scenes: 100
+    unlabelled: {name: scenes, seed: 1, train_scenes: 200}  # for zaf: other scenes, without their answers
 
 run:
   output_dir: output/scenes/baselines
   precision: fp32
-  max_epoch: 2
+  max_epoch: 3
   batch_size_train: 32
-  batch_size_eval: 200
-  init_lr: 3.0e-3
+  batch_size_eval: 100
+  init_lr: 5.0e-3

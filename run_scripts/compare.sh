@@ -1,0 +1,8 @@
+#!/usr/bin/env bash
+# `lavis-cl compare` on N GPUs, for the scripts beside this one: compare.sh N_GPUS PROJECT [ARGUMENT ...]
+set -euo pipefail
+checkout=$(cd "$(dirname "$0")/.." && pwd)
+python=python
+[[ -x $checkout/.venv/bin/python ]] && python=$checkout/.venv/bin/python
+exec "$python" -m torch.distributed.run --standalone --nproc_per_node="$1" -m lavis_cl compare \
+    --cfg-path "$checkout/projects/$2.yaml" "${@:3}"
