@@ -27,13 +27,16 @@ def seed_everything(*parts: str | int) -> None:
 
 
 @contextmanager
-def seeded(*parts: str | int) -> Iterator[None]:
-    """Seeds the CPU's generators for the block, and then puts them back as they were."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    _seed_cpu(stable_hash(*parts))
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
+def seeded(*parts: str | int, device: torch.device | None = None) -> Iterator[None]:
+    """Seeds the generators of the CPU, and of `device`, for the block, and then puts them back as they were."""
+    gpus = [device] if device and device.type == "cuda" else []
+    states = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(gpus):
+        _seed_cpu(stable_hash(*parts))
+        if gpus:
+            torch.cuda.manual_seed(stable_hash(*parts))
+        try:
+            yield
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])

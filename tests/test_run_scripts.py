@@ -9,6 +9,7 @@ import pytest
 
 from lavis_cl.cli import main
 from lavis_cl.methods.registry import METHODS, file_sha256
+from tests.made_up_files import write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT
 
 
@@ -30,6 +31,13 @@ def planned(folder, script, *arguments):
 def root(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (root := tmp_path / "my data #1").mkdir()
+    write_vqa(root, [])
+    write_gqa(root, train={}, test={})
+    for name in (
+        "ood_val_tail",
+        *(f"vqacp_v2_{a}_{b}" for a in ("train", "test") for b in ("questions", "annotations")),
+    ):
+        write_json(root / f"{name}.json", {})
     return root
 
 

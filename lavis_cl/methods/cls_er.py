@@ -4,6 +4,7 @@ L = CE(current and replayed together) + strength * MSE(logits, an average's logi
 of those, the teacher is the average that gives the true answer the higher probability. The stable one answers.
 """
 
+import logging
 import random
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from lavis_cl.methods.vanilla import ADAPTER
 from lavis_cl.settings import require_fraction, require_not_negative, require_positive
 
 PLASTIC, STABLE = "plastic", "stable"
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -63,6 +65,8 @@ class CLSER(Replay):
     def after_step(self, step: Step) -> None:
         self.offer(step.records)
         self.steps += 1
+        if self.steps == 1 and self.settings.stable_decay ** (self.settings.stable_rate * step.total) > 0.9:
+            logger.warning("In tasks of %d steps the stable average lags far behind; lower stable_decay.", step.total)
         for average, rate, decay in (
             (PLASTIC, self.settings.plastic_rate, self.settings.plastic_decay),
             (STABLE, self.settings.stable_rate, self.settings.stable_decay),

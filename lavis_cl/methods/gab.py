@@ -149,7 +149,7 @@ class GaB(Vanilla):
         texts = self.task.map(partial(self._write, old), images, f"writing {name} questions")
         for source, text in zip(images, texts, strict=True):
             question, _, answer = (part.strip() for part in text.partition(self.mark))
-            if question and answer and "?" not in answer:
+            if question and answer and not {"?", self.mark} & set(answer):
                 answers = (" ".join(answer.split()[: self.answer_words[old]]),)
                 pairs.append(Record(f"generated-{source.id}", source.image, f"{question}?", answers, name))
         quota = self.settings.memory_size // (len(self.tasks) - 1)

@@ -63,9 +63,10 @@ class VQACL(Replay):
         """Retrieves from tables that this batch has updated. `after_step` makes that last, for all ranks' batches."""
         with self.using(ADAPTER):
             fused = self.backbone.fuse_questions(batch.features, batch.questions)
-            questions, visuals = (part if part is None else part.cpu() for part in _pooled(fused))
+            # Copies, since pickling a row for the other ranks would send its whole batch.
+            questions, visuals = ([] if p is None else [row.clone() for row in p.cpu()] for p in _pooled(fused))
             seen = [
-                _Seen(self.tasks.index(r.task), questions[row], r.category, None if visuals is None else visuals[row])
+                _Seen(self.tasks.index(r.task), questions[row], r.category, visuals[row] if visuals else None)
                 for row, r in enumerate(batch.records)
             ]
             predicted = self.backbone.decode(_with_prototypes(fused, self._updated(seen)), batch.targets)

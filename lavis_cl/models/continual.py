@@ -98,7 +98,8 @@ class ContinualModel(BaseModel):
         return self.backbone.device
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+        """Without the cache of cast weights, in which an adapter first used under `no_grad` can lose its gradient."""
+        return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def add_task(self, name: str) -> None:
         self.method.add_task(name)

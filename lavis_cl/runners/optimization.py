@@ -181,7 +181,8 @@ class Training:
         records = [record for batch, weight in batches if weight for record in batch.records]
         shares = gather((records, notes, terms))
         records, notes = ([item for share in shares for item in share[part]] for part in (0, 1))
-        with torch.no_grad(), seeded(self._run.seed, "after step", len(method.tasks), self._steps_done):
+        seed = self._run.seed, "after step", len(method.tasks), self._steps_done
+        with torch.no_grad(), seeded(*seed, device=self._model.device):
             method.after_step(Step(records, notes, self._steps_done, self._steps))
         means: dict[str, float] = defaultdict(float)
         for _, _, theirs in shares:

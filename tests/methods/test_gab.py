@@ -66,11 +66,11 @@ def test_pairs_are_drawn_in_the_real_questions_shares():
 def test_the_classifier_tells_question_types_apart(lab):
     lab = lab("gab")
     lab.begin()
-    questions = ["How many circles are there?", "How many things are red?", "Is there a square?"] * 500
+    questions = ["How many circles are there?", "How many things are red?", "Is there a square?"] * 10
     embeddings = Embedder(lab.backbone, None)(questions)
     labeller = Labeller(classify(embeddings, questions, lab.task, torch.device("cpu")).tensors)
     labeller.count(embeddings)
-    assert labeller.tensors["counts"].tolist() == [1000, 500]
+    assert labeller.tensors["counts"].tolist() == [20, 10]
 
 
 def test_a_sentence_encoder_can_embed_the_questions(lab, small_blip, tmp_path):

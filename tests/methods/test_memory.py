@@ -3,11 +3,13 @@ import json
 from collections import Counter
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from lavis_cl.datasets.records import Record, Sample
+from lavis_cl.errors import UserError
 from lavis_cl.methods.parts.memory import Item, Memory
 
 
@@ -34,8 +36,11 @@ def test_each_task_and_object_group_keeps_its_quota(size, task_sizes, has_groups
         samples = [sample(n, str(task), n % 5 + 1 if has_groups else None) for n in range(count)]
         available.update((s.record.task, s.record.group) for s in samples)
         before = {item.sample.record for item in memory.items}
+        if not (quota := size // task // (5 if has_groups else 1)):
+            with pytest.raises(UserError, match="memory_size"):
+                memory.share_out(samples, task)
+            return
         memory.share_out(samples, task)
-        quota = size // task // (5 if has_groups else 1)
         records = [item.sample.record for item in memory.items]
         assert Counter((r.task, r.group) for r in records) == Counter({k: min(quota, n) for k, n in available.items()})
         assert len(set(records)) == len(records) <= size and all(r in before or r.task == str(task) for r in records)

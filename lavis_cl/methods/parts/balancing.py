@@ -1,5 +1,6 @@
 """GaB's balancing: sorts questions into kinds, so that generated ones can be drawn in the shares of the real ones."""
 
+import math
 import random
 import warnings
 from collections.abc import Iterator, Sequence
@@ -17,9 +18,11 @@ from lavis_cl.backbones.base import Backbone, masked_mean
 from lavis_cl.backbones.weights import locate, reading
 from lavis_cl.datasets.vqa_types import type_from_text
 from lavis_cl.methods.base import TaskData
+from lavis_cl.seeds import seeded
 
 T = TypeVar("T")
 HIDDEN, EPOCHS, BATCH_SIZE, LEARNING_RATE = 256, 3, 32, 1e-4  # of the classifier
+LEAST_STEPS = 500  # three epochs of a small task would leave it giving one label to all
 
 
 class Embedder:
@@ -31,7 +34,7 @@ class Embedder:
     @cached_property
     def _encoder(self) -> tuple[Any, Any]:
         source = locate(str(self._name))
-        with reading(str(self._name)):
+        with reading(str(self._name)), seeded("embedder"):  # a resumed run loads it in another task
             return AutoTokenizer.from_pretrained(source), AutoModel.from_pretrained(source).to(self._backbone.device)
 
     @torch.no_grad()
@@ -91,7 +94,7 @@ def classify(embeddings: Tensor, questions: Sequence[str], task: TaskData, devic
     model = nn.Sequential(nn.Linear(inputs.shape[1], HIDDEN), nn.ReLU(), nn.Linear(HIDDEN, len(known))).to(device)
 
     def losses() -> Iterator[Tensor]:
-        for _ in range(EPOCHS):
+        for _ in range(max(EPOCHS, LEAST_STEPS // math.ceil(len(inputs) / BATCH_SIZE))):
             for rows in torch.randperm(len(inputs)).split(BATCH_SIZE):
                 yield F.cross_entropy(model(inputs[rows]), labels[rows])
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from lavis_cl.datasets.records import Record, Sample
+from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Kept, text_bytes
 
 OBJECT_GROUPS = 5  # of VQACL
@@ -53,6 +54,8 @@ class Memory:
         """VQACL's rule: an equal quota for each of `tasks` tasks and each object group. `samples` are the newest
         task's, of which a random choice is added; the older tasks keep their first items."""
         quota = self.size // tasks // (1 if samples[0].record.group is None else OBJECT_GROUPS)
+        if not quota:
+            raise UserError(f"model.method.memory_size={self.size} leaves no sample for each task and object group")
         counts: Counter[tuple[str, int | None]] = Counter()
         candidates, self.items = [*self.items, *map(Item, random.sample(samples, len(samples)))], []
         for item in candidates:
