@@ -136,7 +136,8 @@ class Blip2T5Backbone(Backbone):
         return [name for name, _ in self.named_modules() if _ADAPTED.fullmatch(name)]
 
     def feed_forward_layers(self) -> list[tuple[str, str]]:
-        layers = (f"Qformer.bert.encoder.layer.{index}" for index in range(len(self.Qformer["bert"].encoder.layer)))
+        stack = "Qformer.bert.encoder.layer"
+        layers = (f"{stack}.{index}" for index, _ in self.get_submodule(stack).named_children())
         return [(f"{layer}.intermediate_query.dense", f"{layer}.output_query.dense") for layer in layers]
 
     @property

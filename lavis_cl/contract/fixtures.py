@@ -103,9 +103,10 @@ def _write_blip(folder: Path) -> dict[str, Any]:
 def _teach_echo(model: nn.ModuleDict, words: range, end: int) -> None:
     """Teaches it to repeat a question's first word, or adapters in the encoder would have no say in the answer."""
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01, fused=True)
+    vit: Any = model["visual_encoder"]
     decode, encode, stop = (torch.full((32, 1), token) for token in (words.stop, words.stop + 1, end))
     with torch.no_grad():
-        images = model["visual_encoder"].forward_features(torch.randn(32, 3, 32, 32))
+        images = vit.forward_features(torch.randn(32, 3, 32, 32))
     for step in range(150):
         text = torch.randint(words.start, words.stop, (32, 1 + step % 8))
         question, answer = torch.cat([encode, text, stop], 1), torch.cat([decode, text[:, :1], stop], 1)

@@ -53,7 +53,7 @@ class _Objective:
     def backward(self, batches: Sequence[tuple[Batch, float]], update: int) -> tuple[dict[str, float], list[Any]]:
         """Returns this rank's weighted terms, and its notes."""
         terms: dict[str, Any] = {}
-        notes = []
+        notes: list[Any] = []
         for index, (batch, weight) in enumerate(batches, 1):
             with self._loss.no_sync() if get_world_size() > 1 and index < len(batches) else nullcontext():
                 (self._loss(batch, update) * weight).backward()
@@ -180,7 +180,8 @@ class Training:
 
         records = [record for batch, weight in batches if weight for record in batch.records]
         shares = gather((records, notes, terms))
-        records, notes = ([item for share in shares for item in share[part]] for part in (0, 1))
+        records = [record for theirs, _, _ in shares for record in theirs]
+        notes = [note for _, theirs, _ in shares for note in theirs]
         seed = self._run.seed, "after step", len(method.tasks), self._steps_done
         with torch.no_grad(), seeded(*seed, device=self._model.device):
             method.after_step(Step(records, notes, self._steps_done, self._steps))

@@ -24,10 +24,13 @@ def plan(
 ) -> list[ContinualConfig]:
     """Every run's configuration, checked, so that a slip in the last does not show days after the first began."""
     given = {option.partition("=")[0] for option in [*options, *(o for m in methods for o in _method_options(m)[1:])]}
-    flags = {"run.output_dir": "--out", "model.method.name": "--methods", "run.seed": seeds and "--seeds"}
-    flags |= {key: orders and "--orders" for key in given if re.fullmatch(r"datasets\.\w+\.task_order", key)}
+    flags = {"run.output_dir": "--out", "model.method.name": "--methods"}
+    if seeds:
+        flags["run.seed"] = "--seeds"
+    if orders:
+        flags |= {key: "--orders" for key in given if re.fullmatch(r"datasets\.\w+\.task_order", key)}
     for key in given:
-        if flags.get(key):
+        if key in flags:
             raise UserError(f"{key} follows from {flags[key]}; leave it out")
     configs = {}
     for method in methods:

@@ -29,7 +29,8 @@ def test_every_method_trains_in_bf16(tmp_path, name, device):
 
 def test_an_adapter_that_has_just_answered_still_gets_its_gradient(lab):
     lab = lab("vanilla", "run.precision=bf16")
-    batch = lab.learn()
+    batch = lab.begin()
+    lab.move()
     with lab.model.autocast():
         with torch.no_grad():
             lab.method.answer(batch.features, batch.questions)
