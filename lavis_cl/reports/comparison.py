@@ -46,6 +46,12 @@ class Entry(StoredRun):
         """Whether it was scored after each task."""
         return not self.is_evaluation and len(self.results["matrix"]) == len(self.order)
 
+    @property
+    def unrehearsed(self) -> list[str]:
+        """The old tasks whose generator, at some later task, wrote nothing that could be used."""
+        written = (lesson.get("generated_questions", {}) for lesson in self.trained["training"])
+        return [task for lesson in written for task, counts in lesson.items() if counts.get("well_formed") == 0]
+
     def by_task(self, row: Sequence[T]) -> dict[str, T]:
         return dict(zip(self.results["tasks"], row, strict=False))
 
@@ -200,6 +206,9 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
         values = [frozenset(run.repeat[index] for run in variant.runs) for variant in variants]
         if len(set(values)) > 1:
             remarks.append(f"The rows do not all have the same {kind}.")
+    for variant in variants:
+        if tasks := dict.fromkeys(task for run in variant.runs for task in run.unrehearsed):
+            remarks.append(f"{variant.label} at times generated no usable question for: {', '.join(tasks)}.")
     return Comparison(variants, remarks)
 
 

@@ -127,6 +127,13 @@ def test_a_copy_or_an_evaluation_of_a_run_is_not_counted_as_another_run(runs, tm
     assert read_table(report(tmp_path / "out", folders[0]), "main")["dual_moe"]["AF"] == ""
 
 
+def test_a_generator_that_wrote_nothing_usable_is_named_under_the_table(tmp_path):
+    with patch("lavis_cl.methods.gab.GaB._write", lambda self, old, batch: [["what? red", "what?"][old]] * len(batch)):
+        train(tmp_path / "run", "model.method.name=gab")
+    table = (report(tmp_path / "report", tmp_path / "run") / "tables/main.md").read_text(encoding="utf-8")
+    assert f"gab at times generated no usable question for: {TASKS[1]}." in table
+
+
 def test_unfinished_and_damaged_runs_are_refused(runs, tmp_path, capsys):
     def error(folder):
         assert main(["report", str(folder), "--out", str(tmp_path / "out")]) == 1
