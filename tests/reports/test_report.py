@@ -47,16 +47,15 @@ def read_table(out, name):
         return {next(iter(row.values())): row for row in csv.DictReader(file)}
 
 
-def test_the_main_table_pools_seeds_and_orders_by_task_name(runs, written):
-    rows = read_table(written, "main")
+def test_the_main_table_pools_seeds_and_orders_by_task_name(runs, tmp_path):
+    for name, row in (("a", [10, 20, 30]), ("b", [50, 70, 90])):  # b's order is shape, count, location
+        stored = results(shutil.copytree(runs[name], tmp_path / name))
+        stored["matrix"][-1], stored["metrics"]["ap"] = row, fmean(row)
+        (tmp_path / name / "results.json").write_text(json.dumps(stored))
+    written = report(tmp_path / "report", runs["fused"], runs["plain"], tmp_path / "a", tmp_path / "b")
+    rows, a = read_table(written, "main"), results(runs["a"])
     assert list(rows) == ["zero-shot", "dual_moe (fusion=true)", "dual_moe (fusion=false)", "vanilla"]
-    a, b = results(runs["a"]), results(runs["b"])
-    assert a["metrics"]["ap"] != b["metrics"]["ap"]
-    for column, values in {
-        "count": [a["matrix"][2][0], b["matrix"][2][1]],
-        "shape": [a["matrix"][2][2], b["matrix"][2][0]],
-        "AP": [a["metrics"]["ap"], b["metrics"]["ap"]],
-    }.items():
+    for column, values in {"count": [10, 70], "shape": [30, 50], "AP": [20, 70]}.items():
         found = [float(rows["vanilla"][key]) for key in (column, f"{column} sd")]
         assert found == pytest.approx([fmean(values), stdev(values)], abs=0.006)
     assert [float(rows["zero-shot"][task]) for task in TASKS] == a["zero_shot"]

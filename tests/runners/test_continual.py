@@ -7,9 +7,11 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
 from lavis_cl.errors import UserError
+from lavis_cl.methods import Loss
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.metrics.continual import summarize
@@ -78,7 +80,7 @@ def test_a_nan_names_task_and_step_and_the_same_command_then_finishes_as_an_unbr
 
     def fails_at_third_step_of_second_task(self, batch):
         steps.append(self.tasks[-1])
-        return loss(self, batch) * (torch.nan if steps.count("location") == 3 else 1)
+        return Loss(spoilt=loss(self, batch).total * torch.nan) if steps.count("location") == 3 else loss(self, batch)
 
     with (
         patch.object(DualMoE, "loss", fails_at_third_step_of_second_task),
@@ -121,9 +123,16 @@ def test_the_seed_changes_training_and_not_the_samples(tmp_path):
 
 
 def test_accumulation_equals_a_larger_batch(tmp_path):
-    exact = (*ONE_TASK, "model.lora.dropout=0", "run.max_epoch=2")
-    whole = train(tmp_path / "whole", *exact)
-    parts = train(tmp_path / "parts", *exact, "run.batch_size_train=2", "run.accum_grad_iters=4")
+    gradients = []
+
+    def note(optimizer, *_):
+        gradients.append(torch.cat([p.grad.flatten() for group in optimizer.param_groups for p in group["params"]]))
+
+    exact = (*ONE_TASK, "model.lora.dropout=0", "run.max_epoch=2", "run.init_lr=1e-4")  # a high rate blows up rounding
+    with register_optimizer_step_pre_hook(note):
+        whole = train(tmp_path / "whole", *exact)
+        parts = train(tmp_path / "parts", *exact, "run.batch_size_train=2", "run.accum_grad_iters=4")
+    assert all((a - b).norm() < 1e-3 * a.norm() for a, b in zip(gradients[:8], gradients[8:], strict=True))
     assert parts["training"][0]["epoch_losses"] == pytest.approx(whole["training"][0]["epoch_losses"], rel=1e-3)
     assert parts["training"][0]["steps"] == 8
 
