@@ -203,9 +203,17 @@ class Backbone(nn.Module, ABC):
 
     def generate(self, fused: Fused, decoding: Decoding) -> list[Generation]:
         found = self.search(fused, decoding)
-        texts = self.tokenizer.batch_decode(found.targets, skip_special_tokens=True)
+        texts = self._texts(found.targets)
         losses, ended = found.cross_entropy().tolist(), (found.targets == self.end_token_id).any(1).tolist()
-        return [Generation(text.strip(), -loss, end) for text, loss, end in zip(texts, losses, ended, strict=True)]
+        return [Generation(text, -loss, end) for text, loss, end in zip(texts, losses, ended, strict=True)]
+
+    @torch.no_grad()
+    def write(self, fused: Fused, decoding: Decoding) -> list[str]:
+        """The texts of `generate`, without the further pass that its confidences take."""
+        return self._texts(self._search(fused, **decoding.options()))
+
+    def _texts(self, ids: Tensor) -> list[str]:
+        return [text.strip() for text in self.tokenizer.batch_decode(ids.tolist(), skip_special_tokens=True)]
 
     def embed_questions(self, questions: Sequence[str]) -> Tensor:
         """(batch, width): the mean input embedding of each bare question."""

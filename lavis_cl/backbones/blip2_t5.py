@@ -22,6 +22,7 @@ from transformers import T5TokenizerFast
 from transformers.modeling_outputs import BaseModelOutput
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import load_weights, locate, read_weights, reading
 from lavis_cl.errors import UserError
 from lavis_cl.settings import require
@@ -55,11 +56,20 @@ class Blip2T5Settings(BackboneSettings):
 class _CachingT5(T5ForConditionalGeneration):
     """LAVIS's T5 expects the decoding cache under a name that transformers no longer uses, and so runs without it."""
 
-    def prepare_inputs_for_generation(self, input_ids: Tensor, past_key_values: Any = None, **kwargs: Any) -> Any:
-        inputs = super().prepare_inputs_for_generation(input_ids, **kwargs)
-        if past_key_values is not None:
-            inputs |= {"decoder_input_ids": input_ids[:, -1:], "past_key_values": past_key_values}
-        return inputs
+    def prepare_inputs_for_generation(
+        self, input_ids: Tensor, source: Fused, past_key_values: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        return {
+            "decoder_input_ids": input_ids if past_key_values is None else input_ids[:, -1:],
+            "past_key_values": past_key_values,
+            "encoder_outputs": BaseModelOutput(source.states),
+            "attention_mask": source.mask,
+            "use_cache": True,
+        }
+
+    def _reorder_cache(self, past: Any, beam_idx: Tensor) -> Any:
+        """A layer's last two tensors are the source's keys and values, which the beams share."""
+        return tuple((keys[beam_idx], values[beam_idx], *shared) for keys, values, *shared in past)
 
 
 class Blip2T5Backbone(Backbone):
@@ -81,6 +91,8 @@ class Blip2T5Backbone(Backbone):
         else:
             _allocate(self)
             self._load(settings, t5_config)
+        remember_projections(self, "crossattention.self.key", "crossattention.self.value")
+        remember_projections(self, "EncDecAttention.k", "EncDecAttention.v")
 
     def _build_vision(self, settings: Blip2T5Settings, t5_width: int) -> None:
         self.visual_encoder = eva_vit.VisionTransformer(
@@ -176,8 +188,11 @@ class Blip2T5Backbone(Backbone):
         ).logits
 
     def _search(self, fused: Fused, **options: Any) -> Tensor:
-        encoded = BaseModelOutput(fused.states)
-        return self.t5_model.generate(encoder_outputs=encoded, attention_mask=fused.mask, **options)[:, 1:]
+        attentions = (block.layer[1] for block in self.t5_model.decoder.block)
+        # Transformers takes the batch's size from `encoder_outputs`, and repeats it per beam. It leaves `source` alone.
+        stub = BaseModelOutput(fused.states[:, :1])
+        with beams_share_source(attentions, options["num_beams"]):
+            return self.t5_model.generate(encoder_outputs=stub, source=fused, **options)[:, 1:]
 
 
 def _allocate(root: nn.Module, generator: torch.Generator | None = None) -> None:

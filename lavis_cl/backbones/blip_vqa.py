@@ -19,6 +19,7 @@ from transformers import BertTokenizerFast
 from transformers.modeling_utils import no_init_weights
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
 from lavis_cl.files import read_json
 from lavis_cl.settings import require
@@ -58,24 +59,6 @@ def med_defaults() -> dict[str, Any]:
     return read_json(Path(get_abs_path("configs/models/med_config.json")))
 
 
-class _RememberingLinear(nn.Linear):
-    """Projects the same tensor only once in a row.
-
-    LAVIS's cross-attention projects its whole source again on every call: the question at each decoding step, and the
-    image for each expert or teacher. Those projections are most of BLIP's cost in generation.
-    """
-
-    _last: tuple[Tensor, Tensor] | None = None
-
-    def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and input.requires_grad:
-            self._last = None
-            return super().forward(input)
-        if self._last is None or self._last[0] is not input:
-            self._last = (input, super().forward(input))
-        return self._last[1]
-
-
 class _Decoder(XBertLMHeadDecoder):
     """Masks the question's padding and uses the decoding cache, which LAVIS's generation does not."""
 
@@ -111,9 +94,7 @@ class BlipVQABackbone(Backbone):
             self.text_encoder = XBertEncoder(encoder_config, add_pooling_layer=False)
             self.text_decoder = _Decoder(BertConfig(**sizes | {"encoder_width": sizes["hidden_size"]}))
         self.text_decoder.tie_weights()
-        for name, layer in self.named_modules():
-            if name.endswith(("crossattention.self.key", "crossattention.self.value")):
-                layer.__class__ = _RememberingLinear
+        remember_projections(self, "crossattention.self.key", "crossattention.self.value")
 
         weights = _read(settings.pretrained)
         if (positions := weights.get("visual_encoder.pos_embed")) is not None:
@@ -162,16 +143,15 @@ class BlipVQABackbone(Backbone):
         ).logits
 
     def _search(self, fused: Fused, **options: Any) -> Tensor:
-        # Versions of transformers disagree on which tensors they repeat per beam; none looks inside a `Fused`.
-        beams = options["num_beams"]
-        source = Fused(fused.states.repeat_interleave(beams, dim=0), fused.mask.repeat_interleave(beams, dim=0))
-        return self.text_decoder.generate(
-            input_ids=self._start_tokens(fused),
-            source=source,
-            eos_token_id=self.end_token_id,
-            pad_token_id=self.tokenizer.pad_token_id,
-            **options,
-        )[:, 1:]
+        attentions = (layer.crossattention for layer in self.text_decoder.bert.encoder.layer)
+        with beams_share_source(attentions, options["num_beams"]):
+            return self.text_decoder.generate(
+                input_ids=self._start_tokens(fused),
+                source=fused,  # transformers repeats tensors per beam, but does not look inside a `Fused`
+                eos_token_id=self.end_token_id,
+                pad_token_id=self.tokenizer.pad_token_id,
+                **options,
+            )[:, 1:]
 
 
 def _read(source: str) -> dict[str, Tensor]:

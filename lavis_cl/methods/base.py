@@ -32,6 +32,8 @@ class Batch:
         return len(self.records)
 
     def __getitem__(self, rows: list[int]) -> "Batch":
+        if rows == list(range(len(self))):  # the same features, so that their projections are remembered
+            return Batch(self.features, list(self.records))
         return Batch(self.features[rows], [self.records[row] for row in rows])
 
     def __add__(self, other: "Batch") -> "Batch":
@@ -139,6 +141,9 @@ class Method(nn.Module, ABC):
 
     Settings: ClassVar[type] = NoSettings
     has_experts: ClassVar[bool] = False  # one per task, which `answer_as` can ask directly
+    # A promise that `answer` is `answer_as` of the expert that `route` names, and that an expert's answers never change
+    # after its task. The runner then reuses them. It is not inherited, since a subclass may well break it.
+    experts_are_final: ClassVar[bool] = False
     needs_unlabelled: ClassVar[bool] = False
     backbone: Backbone
 
@@ -190,6 +195,9 @@ class Method(nn.Module, ABC):
     def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
         raise NotImplementedError
 
+    def route(self, questions: Sequence[str]) -> list[int]:
+        raise NotImplementedError
+
     def export_state(self) -> dict[str, Any]:
         """The state outside parameters and buffers. Each value is a tensor, or else JSON."""
         return {}
@@ -224,7 +232,7 @@ class Method(nn.Module, ABC):
 
     def answer_from(self, fused: Fused) -> list[str]:
         """Call it inside `using`: on BLIP the decoder has adapters too."""
-        return [generation.text for generation in self.backbone.generate(fused, self.backbone.settings.decoding)]
+        return self.backbone.write(fused, self.backbone.settings.decoding)
 
     def answer_routed(self, routes: Sequence[int], features: Tensor, questions: Sequence[str]) -> list[Answer]:
         """Each question goes to `answer_as` of the expert that `routes` names for it."""

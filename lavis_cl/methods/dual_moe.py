@@ -65,7 +65,7 @@ def vqg(expert: int) -> str:
 class DualMoE(Method):
     Settings = DualMoESettings
     settings: DualMoESettings
-    has_experts = True
+    has_experts = experts_are_final = True
 
     def __init__(self, backbone: Backbone, settings: DualMoESettings) -> None:
         super().__init__(backbone, settings)
@@ -129,7 +129,10 @@ class DualMoE(Method):
         return self._report
 
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
-        return self.answer_routed(self.router.route(questions), features, questions)
+        return self.answer_routed(self.route(questions), features, questions)
+
+    def route(self, questions: Sequence[str]) -> list[int]:
+        return self.router.route(questions)
 
     def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
         return self.answer_with(vqa(expert), features, questions)

@@ -142,7 +142,7 @@ class GaB(Vanilla):
 
     def _write(self, old: int, batch: Batch) -> list[str]:
         with self.using(self.generator(old)):
-            return [pair.text for pair in self.backbone.generate(self._look(batch), self.settings.pair_decoding)]
+            return self.backbone.write(self._look(batch), self.settings.pair_decoding)
 
     def _generate(self, old: int, images: Sequence[Record]) -> list[Record]:
         name, pairs = self.tasks[old], []

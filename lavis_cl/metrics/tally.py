@@ -20,6 +20,11 @@ def after_task(learned: int) -> str:
     return f"task_{learned:02d}"
 
 
+def is_row(stage: str) -> bool:
+    """Whether it is a row of the accuracy matrix."""
+    return stage.startswith("task_") or stage == CHECKPOINT
+
+
 def by_expert(index: int) -> str:
     return f"expert_{index + 1:02d}"
 
@@ -36,7 +41,7 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
     """`predictions` holds the stages done so far, in order."""
     tasks = about["tasks"]
     stages = {name: by_task(lines) for name, lines in predictions.items()}
-    rows = [stage for name, stage in stages.items() if name.startswith("task_") or name == CHECKPOINT]
+    rows = [stage for name, stage in stages.items() if is_row(name)]
     complete = bool(rows) and len(rows[-1]) == len(tasks)
     zero_shot, matrix = _row(stages[ZERO_SHOT], tasks), [_row(row, tasks) for row in rows]
     routing = [_routing(row, tasks) for row in rows]

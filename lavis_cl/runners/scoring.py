@@ -4,18 +4,23 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import torch
+
 from lavis_cl.datasets.base import COMPOSITIONAL, Benchmark
+from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
-from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.batches import BatchSource, Images, chunks
+from lavis_cl.runners.devices import gather
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
 WRONG_ANSWERS_PER_TASK = 4
+_Key = tuple[str, str, str | None]  # task, question id and expert
 
 
 def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
@@ -64,15 +69,49 @@ class Scoring:
     def _predict(
         self, stage: str, shards: Mapping[str, ShardSet], shuffled: bool = False, expert: int | None = None
     ) -> None:
-        step = partial(self._task.valid_step, self._model, expert=expert)
+        """Answers what no earlier stage has answered. Tasks share batches, unless each has images of its own."""
+        is_plain = not shuffled and shards is not self._compositional
         predictions = []
-        for name, part in shards.items():
-            images = shuffle_images(part.images) if shuffled else part.images
-            records = [record for record in part.records if set(record.combines) <= set(self._shards)]
-            predictions += self._source.map(step, images, records, f"{stage}: {name}")
+        for parts in [list(shards.values())] if is_plain else [[part] for part in shards.values()]:
+            images = {name: image for part in parts for name, image in part.images.items()}
+            records = [r for part in parts for r in part.records if set(r.combines) <= set(self._shards)]
+            known = self._known_answers() if is_plain else {}
+            predictions += self._answer(stage, shuffle_images(images) if shuffled else images, records, expert, known)
         if predictions:
             self._stages[stage] = tally.score_stage(stage, predictions, self.results)
             self._folder.write_predictions(stage, self._stages[stage])
+
+    def _answer(
+        self,
+        stage: str,
+        images: Images,
+        records: Sequence[Record],
+        expert: int | None,
+        known: Mapping[_Key, Prediction],
+    ) -> list[Prediction]:
+        experts = self._final_experts(records, expert)
+        found = [known.get((record.task, record.id, name)) for record, name in zip(records, experts, strict=True)]
+        rows = [row for row, prediction in enumerate(found) if prediction is None]
+        rows.sort(key=lambda row: (experts[row] or "", len(records[row].question)))  # whole batches, little padding
+        step = partial(self._task.valid_step, self._model, expert=expert)
+        new = dict(zip(rows, self._source.map(step, images, [records[row] for row in rows], stage), strict=True))
+        return [prediction or new[row] for row, prediction in enumerate(found)]
+
+    @torch.no_grad()
+    def _final_experts(self, records: Sequence[Record], expert: int | None) -> Sequence[str | None]:
+        """Which expert will answer each record, if the method promises that an expert's answers never change."""
+        method = self._model.method
+        if not method.tasks or not vars(type(method)).get("experts_are_final"):
+            return [None] * len(records)
+        if expert is not None:
+            return [method.tasks[expert]] * len(records)
+        batches = chunks([record.question for record in records], self._run.batch_size_eval)
+        routes = [route for questions in batches for route in method.route(questions)]
+        return [method.tasks[route] for route in gather(routes)[0]]  # GPUs may round differently, and ranks must agree
+
+    def _known_answers(self) -> dict[_Key, Prediction]:
+        rows = (lines for stage, lines in self._stages.items() if tally.is_row(stage))
+        return {(p.task, p.id, p.expert): p for lines in rows for p in lines if p.expert is not None}
 
     def _wrong_answers(self, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
         return [

@@ -1,0 +1,59 @@
+"""Reusing answers and regrouping batches change no prediction."""
+
+from unittest.mock import patch
+
+import pytest
+
+from lavis_cl.methods.dual_moe import DualMoE
+from lavis_cl.runners import commands
+from lavis_cl.tasks.continual_vqa import ContinualVQATask
+from tests.tiny_runs import SMALL_MOE, config, predictions, train
+
+ROWS = ["task_01", "task_02", "task_03"]
+ROWS_ONLY = ["run.shuffled_control=false", "run.score_experts=false"]
+WAVERING = "model.method.router_steps=3"  # a poor router, so that routes change
+
+
+def answered(folder, *options):
+    """How many test questions were put to an expert."""
+    with patch.object(ContinualVQATask, "valid_step", autospec=True, side_effect=ContinualVQATask.valid_step) as step:
+        train(folder, *options)
+    asked = sum(len(call.args[2]) for call in step.call_args_list)
+    return asked - sum(len(predictions(folder, s)) for s in ("zero_shot", "compositional", "compositional_zero_shot"))
+
+
+def test_reused_answers_equal_fresh_ones_in_every_stage(tmp_path):
+    stages = train(tmp_path / "reused", WAVERING)["stages"]
+    with patch.object(DualMoE, "experts_are_final", False):
+        train(tmp_path / "fresh", WAVERING)
+    assert {"shuffled_images", "expert_03", "compositional"} <= stages.keys()
+    for stage in stages:
+        assert predictions(tmp_path / "reused", stage) == predictions(tmp_path / "fresh", stage)
+
+
+def test_a_question_is_answered_once_by_each_expert_that_it_reaches(tmp_path):
+    count = answered(tmp_path, WAVERING, *ROWS_ONLY)
+    lines = [line for stage in ROWS for line in predictions(tmp_path, stage)]
+    assert len({line["id"] for line in lines}) < count == len({(p["id"], p["expert"]) for p in lines}) < len(lines)
+
+
+def test_a_subclass_does_not_inherit_the_promise_that_experts_are_final(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from lavis_cl.methods import register_method\nfrom lavis_cl.methods.dual_moe import DualMoE\n"
+        "@register_method('heir')\nclass Heir(DualMoE): pass\n"
+    )
+    own = ["model.method.name=heir", f"model.method_file={tmp_path}/mine.py", *SMALL_MOE]
+    with patch.dict("lavis_cl.methods.registry.METHODS"):
+        assert answered(tmp_path / "run", *own, *ROWS_ONLY) == 7 + 14 + 21
+
+
+@pytest.mark.parametrize("method", [[], ["model.method.name=vanilla"]])
+def test_sorted_batches_answer_as_single_questions_do(tmp_path, method):
+    settings = config(tmp_path, *method)
+    with commands.training_runner(settings, commands.training_data(settings)) as runner:
+        runner.train()
+    alone = []
+    for part in runner.datasets.splits["test"].values():
+        for batch in runner.sources["eval"].load(part.images, [[record] for record in part.records]):
+            alone.append((batch.records[0].id, runner.model.answer(batch.features, batch.questions)[0].text))
+    assert [(line["id"], line["prediction"]) for line in predictions(tmp_path, "task_03")] == alone
