@@ -25,6 +25,6 @@ fi
 # Several of the tested versions exist for Python 3.11 only; on 3.10 the bounds in setup.py decide.
 pins=()
 .venv/bin/python -c 'import sys; sys.exit(sys.version_info[:2] != (3, 11))' && pins=(--constraint constraints.txt)
-echo "Installing into .venv: about 7 GB and five minutes the first time." >&2
+echo "Installing into .venv: about 7 GB and a few minutes the first time." >&2
 .venv/bin/python -m pip install --quiet ${pins[@]+"${pins[@]}"} --editable '.[test,lint]'
 echo "$wanted" >.venv/installed
