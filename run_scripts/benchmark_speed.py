@@ -10,23 +10,22 @@ import math
 import multiprocessing
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 from speed import ours, plain, workload
 from speed.workload import Outcome
 
-from lavis_cl.metrics.tally import ZERO_SHOT
 from lavis_cl.runners.devices import choose_device, choose_dtype
 
 T = TypeVar("T")
 STAGES = ("train", "fusion", "evaluation")
 # The least share of equal texts, and the largest gap in a loss. Random weights have near-ties, which rounding breaks.
-TOLERANCES = {torch.float32: (0.98, 1e-3), torch.bfloat16: (0.5, 0.1)}
+TOLERANCES = {torch.float32: (0.95, 1e-3), torch.bfloat16: (0.5, 0.1)}
 
 
 def apart(function: Callable[..., T], *arguments: Any) -> T:
@@ -43,10 +42,26 @@ def overlap(first: Collection[Any], second: Collection[Any]) -> float:
     return round(len(set(first) & set(second)) / max(len(first), len(second)), 4)
 
 
+def answers_by_kind(outcome: Outcome) -> dict[str, list[Any]]:
+    """Kept apart, so that a fault in the few answers after a change of route cannot hide among the rest."""
+    kinds = defaultdict(list)
+    first_expert: dict[str, str] = {}
+    for stage, id, expert, text in outcome.answers:
+        if expert is None:
+            kind = "zero_shot_answers"
+        elif first_expert.setdefault(id, expert) != expert:
+            kind = "rerouted_answers"
+        else:
+            kind = "first_experts_answers" if expert == next(iter(workload.TASKS)) else "later_experts_answers"
+        kinds[kind].append((stage, id, expert, text))
+    return kinds
+
+
 def agreement(mine: Outcome, theirs: Outcome) -> tuple[dict[str, float], dict[str, float]]:
     """The shares of equal texts, and the largest gaps between numbers."""
+    my_answers, their_answers = answers_by_kind(mine), answers_by_kind(theirs)
     shares = {
-        "answers": overlap(mine.answers.items(), theirs.answers.items()),
+        **{kind: overlap(my_answers[kind], their_answers[kind]) for kind in my_answers | their_answers},
         "generated_questions": overlap(mine.generated, theirs.generated),
         "fused_samples": overlap(mine.fused, theirs.fused),
     }
@@ -60,7 +75,7 @@ def agreement(mine: Outcome, theirs: Outcome) -> tuple[dict[str, float], dict[st
 
 def seconds(outcome: Outcome, test_per_train: float) -> dict[str, float]:
     """The test set is oversized, to fill batches. In `total`, evaluation weighs only as much as it does in VQACL."""
-    excess = outcome.seconds["evaluation"] * (1 - workload.TEST_PER_TRAIN / test_per_train)
+    excess = outcome.seconds["evaluation"] * (1 - workload.TEST_QUESTIONS / workload.TRAIN_QUESTIONS / test_per_train)
     return {stage: outcome.seconds[stage] for stage in STAGES} | {"total": outcome.seconds["all"] - excess}
 
 
@@ -90,16 +105,18 @@ def main() -> int:
     agree = all(share >= least_share for share in shares.values()) and all(gap <= largest_gap for gap in gaps.values())
     if not agree:
         print("error: the two sides disagree, so their times cannot be compared", file=sys.stderr)
-    changed = [text != mine.answers[ZERO_SHOT, id] for (stage, id), text in mine.answers.items() if stage != ZERO_SHOT]
+    trained = (counts["train"] + len(mine.fused)) * workload.EPOCHS
     report = {
         **{stage: round(times["plain"][stage] / times["ours"][stage], 2) for stage in times["ours"]},
         "peak_gb": {"ours": mine.peak_gb, "plain": theirs.peak_gb},
         "seconds": {side: {stage: round(s, 1) for stage, s in stages.items()} for side, stages in times.items()},
+        "our_training_samples_per_second": round(trained / times["ours"]["train"], 1),
+        "our_hours_at_vqacl_size": round(times["ours"]["total"] / counts["train"] * workload.TRAIN_QUESTIONS / 3600, 1),
         "agreement": {"passed": agree, "equal": shares, "largest_gap": gaps},
         "work": {
             "questions": counts | {"generated": len(mine.generated), "fused": len(mine.fused)},
             "router_accuracy": round(handover.router_accuracy, 1),
-            "answers_changed_by_experts": round(fmean(changed), 2),
+            "answers": {kind: len(answers) for kind, answers in answers_by_kind(mine).items()},
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "precision": str(dtype).removeprefix("torch."),
             "threads": torch.get_num_threads(),

@@ -35,4 +35,4 @@ def test_it_passes_only_if_we_agree_with_lavis(is_broken, monkeypatch, capsys):
         assert script["main"]() == is_broken
     report = json.loads(capsys.readouterr().out.splitlines()[-1])
     assert {"train", "fusion", "evaluation", "total", "peak_gb"} <= report.keys()
-    assert (report["agreement"]["equal"]["answers"] < 1) == is_broken
+    assert (report["agreement"]["equal"]["later_experts_answers"] < 1) == is_broken

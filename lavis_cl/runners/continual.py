@@ -48,10 +48,10 @@ class RunnerContinual(RunnerBase):
         self.lessons = model.method.lessons(self.tasks)
         self.folder = RunFolder(self.output_dir)
         self.about = provenance(cfg, datasets, model)
-        self.sources = {
-            mode: BatchSource(model, processor, datasets.cache_dir, cfg.run)
-            for mode, processor in cfg.image_processors.items()
-        }
+        processors = cfg.image_processors
+        self.sources = {mode: BatchSource(model, p, datasets.cache_dir, cfg.run) for mode, p in processors.items()}
+        if processors["train"] == processors["eval"]:  # one feature cache, and so one budget
+            self.sources["train"] = self.sources["eval"]
 
     @property
     def model(self) -> ContinualModel:

@@ -50,7 +50,7 @@ def run(workload: Workload) -> tuple[Outcome, Handover]:
         outcome.losses = [loss for expert in range(len(runner.tasks)) for loss in _losses(runner, expert)]
     handover.router_accuracy = results["router_accuracy"]
     for stage in (tally.ZERO_SHOT, *filter(tally.is_row, results["stages"])):
-        outcome.answers |= {(stage, p.id): p.prediction for p in runner.folder.predictions(stage)}
+        outcome.answers += [(stage, p.id, p.expert, p.prediction) for p in runner.folder.predictions(stage)]
     return outcome, handover
 
 

@@ -1,13 +1,13 @@
 """The plain side: the same method on `Blip2T5.forward`, `generate` and `predict_answers`, with peft adapters.
 
-It batches by expert, decodes each photo once per batch, and answers only the generated questions that it keeps. After
-training an expert or the router, it takes over our weights for it, so that what follows can be compared.
+It batches by expert, and answers only the generated questions that it keeps. After training an expert or the router, it
+takes over our weights for it, so that what follows can be compared.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,10 +35,6 @@ from .ours import LOSS_SAMPLES, Handover
 from .workload import Outcome, Workload, rehearsal
 
 
-def _pixels(folder: Path, transform: Any, names: Sequence[str]) -> Tensor:
-    return torch.stack([transform(Image.open(folder / name).convert("RGB")) for name in names])
-
-
 class Plain:
     def __init__(self, workload: Workload, handover: Handover) -> None:
         config = workload.config()
@@ -50,14 +46,14 @@ class Plain:
         self.autocast = partial(torch.autocast, self.device.type, torch.bfloat16, dtype == torch.bfloat16)
         self.model, self.adapters = stock_model.build(self.settings, self.device, dtype)
         self.router = LstmRouter(self.method.router_width).to(self.device)
-        self.read = partial(_pixels, self.folder / "data", BlipImageEvalProcessor(self.settings.image_size))
+        self.transform = BlipImageEvalProcessor(self.settings.image_size)
         self.prompt = self.settings.prompt.replace("{question}", "{}")
 
     def sequence(self) -> Outcome:
         outcome, test = self.outcome, self.handover.records["test"]
         seed_everything(self.run.seed)
         with outcome.timing("all"), outcome.timing("evaluation"):
-            self.evaluate(tally.ZERO_SHOT, [r for task in self.tasks for r in test[task]], routed=False)
+            self.evaluate(tally.ZERO_SHOT, [r for task in self.tasks for r in test[task]])
         for new, task in enumerate(progress(self.tasks, total=len(self.tasks), desc="plain side")):
             real = self.handover.records["train"][task]
             with outcome.timing("all"):
@@ -75,15 +71,20 @@ class Plain:
         outcome.note_memory(self.device)
         with torch.no_grad():
             for expert, real in enumerate(self.handover.records["train"].values()):
-                for pixels, records in self.batches(real[:LOSS_SAMPLES], LOSS_SAMPLES):
+                for pixels, records in self.load([real[:LOSS_SAMPLES]]):
                     outcome.losses += [loss.item() for loss in self.losses(expert, pixels, records)]
         return outcome
 
-    def batches(self, records: Sequence[Record], size: int) -> Iterator[tuple[Tensor, Sequence[Record]]]:
-        names: Any = [record.image for record in records]
-        loader = DataLoader(names, size, collate_fn=self.read, num_workers=self.run.num_workers)
-        for pixels, part in zip(loader, chunks(records, size), strict=True):
-            yield pixels.to(self.device), part
+    def read(self, records: Sequence[Record]) -> Tensor:
+        """Without workers it is off the clock, as if they had hidden it."""
+        with nullcontext() if self.run.num_workers else self.outcome.timing("uncounted"):
+            photos = (Image.open(self.folder / "data" / record.image).convert("RGB") for record in records)
+            return torch.stack([self.transform(photo) for photo in photos])
+
+    def load(self, batches: Any) -> Iterator[tuple[Tensor, Sequence[Record]]]:
+        loader = DataLoader(batches, batch_size=None, collate_fn=self.read, num_workers=self.run.num_workers)
+        for pixels, records in zip(loader, batches, strict=True):
+            yield pixels.to(self.device), records
 
     def losses(self, expert: int, pixels: Tensor, records: Sequence[Record]) -> Iterator[Tensor]:
         prompts = [self.prompt.format(record.question) for record in records]
@@ -103,7 +104,7 @@ class Plain:
         optimizer = torch.optim.AdamW(parameters, self.run.init_lr, weight_decay=self.run.weight_decay, fused=True)
         for _ in range(self.run.max_epoch):
             shuffled = [records[index] for index in torch.randperm(len(records))]
-            for pixels, batch in self.batches(shuffled, self.run.batch_size_train):
+            for pixels, batch in self.load(chunks(shuffled, self.run.batch_size_train)):
                 for loss in self.losses(expert, pixels, batch):
                     loss.backward()
                 optimizer.step()
@@ -114,13 +115,13 @@ class Plain:
     def fuse(self, new: int, old: int, real: Sequence[Record]) -> list[Record]:
         prompts = [VQG_PROMPT.format(task=self.tasks[old], answers=answer) for answer in self.handover.drawn[new, old]]
         size, written = self.run.batch_size_eval, []
-        for (pixels, _), asked in zip(self.batches(real, size), chunks(prompts, size), strict=True):
+        for (pixels, _), asked in zip(self.load(chunks(real, size)), chunks(prompts, size), strict=True):
             written += self.write_questions(vqg(old), pixels, asked)
         candidates, _ = well_formed([record.image for record in real], written)
         self.outcome.generated |= {(new, old, c.image, c.question): c.confidence for c in candidates}
         kept = most_confident(candidates, self.method.fusion_percentile)
         records = [Record("", c.image, c.question, (), self.tasks[old], generated=True) for c in kept]
-        fused = [replace(r, answers=(a,)) for r, a in zip(records, self.answer([vqa(old)], records), strict=True)]
+        fused = [replace(record, answers=(text,)) for record, _, text in self.answer(records, [old] * len(records))]
         self.outcome.fused |= {(new, r.image, r.question, r.target) for r in fused}
         return fused
 
@@ -157,26 +158,33 @@ class Plain:
         self.router.load_state_dict({key: stored[f"method/router.{key}"] for key in self.router.state_dict()})
 
     @torch.no_grad()
-    def answer(self, adapters: Sequence[str], records: Sequence[Record]) -> list[str]:
-        decoding, answers = self.settings.decoding, []
-        for pixels, batch in self.batches(records, self.run.batch_size_eval):
-            with self.adapters.use(*adapters), self.autocast():
-                answers += self.model.predict_answers(
+    def answer(
+        self, records: Sequence[Record], routes: Sequence[int | None]
+    ) -> Iterator[tuple[Record, int | None, str]]:
+        plan = [
+            (expert, batch)
+            for expert in dict.fromkeys(routes)
+            for batch in chunks(
+                [r for r, to in zip(records, routes, strict=True) if to == expert], self.run.batch_size_eval
+            )
+        ]
+        for (expert, _), (pixels, batch) in zip(plan, self.load([batch for _, batch in plan]), strict=True):
+            with self.adapters.use(*([] if expert is None else [vqa(expert)])), self.autocast():
+                texts = self.model.predict_answers(
                     {"image": pixels, "text_input": [record.question for record in batch]},
-                    num_beams=decoding.num_beams,
-                    max_len=decoding.max_new_tokens,
-                    length_penalty=decoding.length_penalty,
+                    num_beams=self.settings.decoding.num_beams,
+                    max_len=self.settings.decoding.max_new_tokens,
+                    length_penalty=self.settings.decoding.length_penalty,
                     prompt=self.prompt,
                 )
-        return answers
+            yield from ((record, expert, text) for record, text in zip(batch, texts, strict=True))
 
     @torch.no_grad()
-    def evaluate(self, stage: str, records: Sequence[Record], routed: bool = True) -> None:
-        routes = self.router.route([record.question for record in records]) if routed else [0] * len(records)
-        for expert in set(routes):
-            theirs = [record for record, route in zip(records, routes, strict=True) if route == expert]
-            answers = self.answer([vqa(expert)] if routed else [], theirs)
-            self.outcome.answers |= {(stage, r.id): answer for r, answer in zip(theirs, answers, strict=True)}
+    def evaluate(self, stage: str, records: Sequence[Record]) -> None:
+        questions = [record.question for record in records]
+        routes: Sequence[int | None] = self.router.route(questions) if self.adapters.names else [None] * len(records)
+        for record, expert, text in self.answer(records, routes):
+            self.outcome.answers.append((stage, record.id, None if expert is None else self.tasks[expert], text))
 
 
 def run(workload: Workload, handover: Handover) -> Outcome:

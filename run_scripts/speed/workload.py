@@ -36,16 +36,17 @@ TASKS = {
     "subcategory": (31594, 1416),
     "causal": (5868, 200),
 }
-TEST_PER_TRAIN = sum(test for _, test in TASKS.values()) / sum(train for train, _ in TASKS.values())
-QUESTIONS_PER_IMAGE = 5.4
+TRAIN_QUESTIONS, TEST_QUESTIONS = map(sum, zip(*TASKS.values(), strict=True))
+QUESTIONS_PER_IMAGE, EPOCHS = 5.4, 3
 QUESTION_TOKENS, ANSWER_TOKENS = 9, 4  # of every generated text, with its end token
 MISLEADING = 0.05  # the share of questions that open like another task's
 PROMPT_WORDS = "Question Short answer Generate a question for the image where possible answers are".split()  # noqa: SIM905
 NEVER_WRITTEN = ["<pad>", "</s>", "<unk>", "?", ":", ",", *PROMPT_WORDS]  # so that generated text keeps its tokens
 WORDS = [*(f"{a}{b}{c}{d}" for a in "bdgklmnprst" for b in "aeio" for c in "dgklmnprst" for d in "aiu")]
-# An eighth of the widths and a third of the depths, so that each part keeps its share of the weights.
+# An eighth of the widths and a third of the depths. The ViT loses two more layers, since its attention shrinks less
+# than its matrices do. So each part keeps its share of the operations.
 SMALL = {
-    "vit_config": {"embed_dim": 176, "depth": 13, "num_heads": 2},
+    "vit_config": {"embed_dim": 176, "depth": 11, "num_heads": 2},
     "qformer_config": {"hidden_size": 96, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 384},
     "t5_config": {
         "vocab_size": len(NEVER_WRITTEN) + len(WORDS),
@@ -74,16 +75,17 @@ class Outcome:
 
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     peak_gb: float = 0.0
-    answers: dict[tuple[str, str], str] = field(default_factory=dict)  # by stage and question id
+    answers: list[tuple[str, str, str | None, str]] = field(default_factory=list)  # stage, id, expert, text
     generated: dict[tuple[int, int, str, str], float] = field(default_factory=dict)  # task, expert, image, question
     fused: set[tuple[int, str, str, str]] = field(default_factory=set)  # task, image, question, answer
     losses: list[float] = field(default_factory=list)  # of each expert's two adapters
 
     @contextmanager
     def timing(self, stage: str) -> Iterator[None]:
-        started = _now()
+        """Leaves out what is timed as `uncounted` within it."""
+        started = _now() - self.seconds["uncounted"]
         yield
-        self.seconds[stage] += _now() - started
+        self.seconds[stage] += _now() - self.seconds["uncounted"] - started
 
     def note_memory(self, device: torch.device) -> None:
         on_cpu = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
@@ -132,7 +134,7 @@ def write(folder: Path, train_images: int, test_images: int, tasks: int, full_si
                 "router_lr": 0.02,
             },
         },
-        "run": {"output_dir": str(folder / "run"), "init_lr": 3e-3, "global_batch_size": None},
+        "run": {"output_dir": str(folder / "run"), "max_epoch": EPOCHS, "init_lr": 3e-3, "global_batch_size": None},
     }
     small = {} if full_size else {"model": SMALL, "run": {"num_workers": 0}}
     project: Any = OmegaConf.merge(OmegaConf.load(PAPER), changes, small)

@@ -64,6 +64,11 @@ def test_the_budget_holds_across_runs(tmp_path):
     assert sorted(file.stem for file in cache.folder.glob("*/*")) == ["a0", "a1"]
 
 
+def test_training_and_scoring_share_the_budget(tmp_path):
+    train(tmp_path / "run", "run.feature_cache_gb=1e-4", f"datasets.scenes.cache_dir={tmp_path}")
+    assert 0 < sum(file.stat().st_size for file in tmp_path.glob("features/*/*/*")) <= 100_000
+
+
 def test_a_nearly_full_disk_is_left_alone(tmp_path, caplog):
     cache = FeatureCache(tmp_path, {}, budget_gb=1)
     with patch("shutil.disk_usage", return_value=SimpleNamespace(free=feature_cache.SPARE_BYTES + 500)):
