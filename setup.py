@@ -38,6 +38,9 @@ setup(
         "jinja2>=3",
         "tensorboard>=2.14",
     ],
-    extras_require={"test": ["pytest>=8", "hypothesis>=6"], "lint": ["ruff", "mypy", "types-PyYAML", "types-tqdm"]},
+    extras_require={
+        "test": ["pytest>=8", "pytest-xdist>=3", "hypothesis>=6"],
+        "lint": ["ruff", "mypy", "types-PyYAML", "types-tqdm"],
+    },
     entry_points={"console_scripts": ["lavis-cl = lavis_cl.cli:main"]},
 )

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lavis_cl import __version__
-from lavis_cl.errors import UserError
+from lavis_cl.errors import Stopped, UserError
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.progress import is_first_process
 from lavis_cl.reports.export import FORMATS, export
@@ -158,6 +159,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args.action(args)
     except (UserError, OSError) as error:
-        print("error:", " ".join(line.strip() for line in str(error).splitlines()), file=sys.stderr)
+        rank = [] if is_first_process() else [f"rank {os.environ['RANK']}:"]
+        print("error:", *rank, *(line.strip() for line in str(error).splitlines()), file=sys.stderr)
         return 1
+    except Stopped as stop:
+        _say(f"{stop}; the same command carries on.")
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        _say("Interrupted.")
+        return 128 + signal.SIGINT
     return 0

@@ -1,11 +1,35 @@
-"""The error that reaches a user as one line, without a traceback."""
+"""The errors that reach a user as one line, without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger(__name__)
 
 
 class UserError(Exception):
     """A fault in the user's configuration, files or run, with a message that names the cause."""
+
+
+class Stopped(BaseException):
+    """A signal asked the run to stop, and it has saved its state."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.signal = signal
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Says where in a run a fault occurred. An unforeseen one keeps its type and traceback."""
+    try:
+        yield
+    except (UserError, OSError) as error:
+        raise UserError(f"{where}: {error}") from None
+    except Exception as error:
+        logger.error("error: %s: %s: %s", where, type(error).__name__, error)
+        raise
 
 
 def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> UserError:

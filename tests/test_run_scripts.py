@@ -1,10 +1,12 @@
 """The papers' comparisons are planned, which checks every run's configuration, and not trained."""
 
+import os
 import runpy
 import shutil
 import subprocess
 from unittest.mock import patch
 
+import benchmark_tasks
 import pytest
 
 from lavis_cl.cli import main
@@ -62,3 +64,31 @@ def test_the_scenes_comparison_gives_every_method_three_settings():
     grid = runpy.run_path(str(CHECKOUT / "run_scripts/compare_scenes.py"))["GRID"]
     ours = {name: 3 for name, method in METHODS.items() if not file_sha256(method)}
     assert {method.split()[0]: len(set(values)) for method, (_, values) in grid.items()} == ours
+
+
+def test_a_checkpoint_grows_as_the_experts_do(tmp_path):
+    first, *_, last = benchmark_tasks.measure(tmp_path, tasks=6)
+    grown = {key: last[key] - first[key] for key in first}
+    assert grown["experts_and_router"] <= grown["checkpoint"] < 1.05 * grown["experts_and_router"]
+
+
+@pytest.mark.parametrize(("step", "status", "requeues"), [("exit 0", 0, 0), ("exit 1", 1, 0), ("out of time", 143, 1)])
+def test_the_slurm_script_requeues_only_when_time_is_up_and_the_run_has_saved(tmp_path, step, status, requeues):
+    if step == "out of time":
+        step = "trap 'sleep 0.2; touch saved; exit 143' TERM; echo $$ > pid; kill -USR1 $PPID"
+        step += "; while :; do sleep 0.05; done"
+    for name, body in {
+        "srun": f'printf "%s\\n" "$@" > arguments; {step}',
+        "scancel": 'kill -TERM "$(cat pid)"',
+        "scontrol": "case $1 in show) echo node1;; requeue) test -e saved && echo $2 > requeued;; esac",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    slurm = {"JOB_ID": "7", "JOB_NODELIST": "node[1-2]", "JOB_NUM_NODES": "2", "CPUS_PER_TASK": "4"}
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | {f"SLURM_{key}": value for key, value in slurm.items()}
+    command = ["bash", CHECKOUT / "run_scripts/train.slurm", "--cfg-path", "my file.yaml"]
+    assert subprocess.run(command, cwd=tmp_path, env=env, timeout=30).returncode == status
+    assert (tmp_path / "requeued").exists() == requeues
+    assert {"--nnodes=2", "--rdzv-endpoint=node1:20007", "my file.yaml"} <= {
+        *(tmp_path / "arguments").read_text().split("\n")
+    }

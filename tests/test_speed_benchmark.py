@@ -24,7 +24,6 @@ def wrong_expert(self, expert, features, questions):
 
 @pytest.mark.parametrize("is_broken", [False, True])
 def test_it_passes_only_if_we_agree_with_lavis(is_broken, monkeypatch, capsys):
-    monkeypatch.syspath_prepend(CHECKOUT / "run_scripts")
     monkeypatch.setattr(sys, "argv", ["benchmark", "--tasks=3", "--train-images=4", "--test-images=2", "--device=cpu"])
     script = runpy.run_path(str(CHECKOUT / "run_scripts/benchmark_speed.py"))["main"].__globals__
     script["apart"] = lambda function, *arguments: function(*arguments)

@@ -41,10 +41,19 @@ def train(folder, *extra):
     return commands.train(config(folder, *extra))
 
 
-def launch(ranks, folder, *extra, script="train.py"):
+def launch(ranks, folder, *extra, script="train.py", flags=()):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc_per_node={ranks}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [*launcher, *rendezvous, CHECKOUT / script, "--cfg-path", PROJECT, "--options", *options(folder, *extra)]
+    command = [
+        *launcher,
+        *rendezvous,
+        *flags,
+        CHECKOUT / script,
+        "--cfg-path",
+        PROJECT,
+        "--options",
+        *options(folder, *extra),
+    ]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(CHECKOUT)}
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
     assert done.returncode == 0, done.stderr

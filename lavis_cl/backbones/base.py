@@ -7,7 +7,7 @@ pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)-->
 import hashlib
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -184,8 +184,10 @@ class Backbone(nn.Module, ABC):
 
     def fuse_questions(self, features: Tensor, questions: Sequence[str]) -> Fused:
         """`fuse` with the prompt for answering, which is the same in training and testing."""
-        prompts = [self.settings.prompt.replace("{question}", self.clean_question(question)) for question in questions]
-        return self.fuse(features, prompts)
+        return self.fuse(features, [*map(self.prompt, questions)])
+
+    def prompt(self, question: str) -> str:
+        return self.settings.prompt.replace("{question}", self.clean_question(question))
 
     def decode(self, fused: Fused, targets: Sequence[str]) -> TokenLogits:
         return self.decode_tokens(fused, *self._target_tokens(targets))
@@ -239,6 +241,13 @@ class Backbone(nn.Module, ABC):
             plain, padding="longest", truncation=True, max_length=self.settings.max_text_tokens, return_tensors="pt"
         ).to(self.device)
         return tokens.input_ids, tokens.attention_mask
+
+    def count_cut(self, texts: Iterable[str]) -> int:
+        """How many of them `tokenize` would cut short."""
+        limit = self.settings.max_text_tokens
+        # Hardly any text has more tokens than bytes, beyond its start and end, so most need no tokenising.
+        long = (text for text in texts if len(text.encode()) + 3 > limit)
+        return sum(len(self.tokenizer(text, truncation=True, max_length=limit + 1).input_ids) > limit for text in long)
 
     def unwritable(self, answers: Collection[str]) -> list[str]:
         """The answers that `generate` could never return: too long, or with characters that the tokenizer loses."""

@@ -1,5 +1,6 @@
 """The contract's checks, for one method on one backbone."""
 
+import json
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,13 @@ from unittest.mock import patch
 
 from lavis_cl.contract import ranks
 from lavis_cl.contract.probe import Probe, all_questions, probe, relabelled
-from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.continual import RunnerContinual
+from lavis_cl.runners.snapshots import Snapshots
 
 LEAST_GAIN = 25  # points over zero-shot
+STOP_AFTER = 6  # steps: within the second epoch
 
 
 class Broken(AssertionError):
@@ -49,19 +51,19 @@ class Case:
 
     @cached_property
     def unbroken(self) -> _Unbroken:
-        """Trains. On the way it leaves `stopped`, the folder of a run that was killed before its last task."""
-        config = self.config("unbroken")
+        """Trains. On the way it leaves `stopped`, the folder of a run that was killed within its last task."""
+        config = self.config("unbroken", f"run.checkpoint_steps={STOP_AFTER}")
         with commands.training_runner(config, commands.training_data(config)) as runner:
             weights = runner.model.backbone.state_dict(keep_vars=True)
             before = {name: weight.detach().clone() for name, weight in weights.items()}
-            save, stop_after = runner.model.save_checkpoint, runner.lessons[-2:][0][-1]
+            save = Snapshots.save
 
             def save_and_copy(*arguments: Any) -> None:
-                save(*arguments)
-                if runner.model.method.tasks[-1] == stop_after:
+                if runner.model.method.tasks == runner.tasks and not (self.folder / "stopped").exists():
+                    save(*arguments)
                     shutil.copytree(config.output_dir, self.folder / "stopped")
 
-            with patch.object(runner.model, "save_checkpoint", save_and_copy):
+            with patch.object(Snapshots, "save", save_and_copy):
                 results = runner.train()
         changed = [name for name, weight in weights.items() if not weight.equal(before[name])]
         return _Unbroken(runner, results, changed, probe(runner))
@@ -85,15 +87,18 @@ class Case:
             _require(probe(runner).matches(wanted), "it answers otherwise; is all of its state in export_state?")
 
     def resume(self) -> None:
-        """resumes to the same weights and state, without the old tasks' shards"""
+        """resumes in mid-task to the same weights and state, without the old tasks' shards"""
         unbroken, config = self.unbroken, self.config("stopped", "run.feature_cache_gb=0")
         benchmark = commands.training_data(config)
-        for task in Checkpoint.find(config.output_dir).tasks:
+        for task in (task for lesson in unbroken.runner.lessons[:-1] for task in lesson):
             shutil.rmtree(benchmark.splits["train"][task].folder)
         with commands.training_runner(config, benchmark) as runner:
-            _require(runner.train()["matrix"] == unbroken.results["matrix"], "it ends with other accuracies")
+            results = runner.train()
+            _require(results["matrix"] == unbroken.results["matrix"], "it ends with other accuracies")
             same = runner.model.learned_sha256() == unbroken.runner.model.learned_sha256()
             _require(same, "it ends with other weights or state; is all of its state in export_state?")
+        mine, wanted = (json.dumps(r["training"][-1] | {"seconds": 0}) for r in (results, unbroken.results))
+        _require(mine == wanted, "it reports other figures for the task; is all of its state in export_state?")
 
     def two_ranks(self) -> None:
         """keeps two ranks equal"""

@@ -12,6 +12,7 @@ from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
 
 from lavis_cl.datasets import selection
 from lavis_cl.datasets.images import ImageFolder, ImageSource
+from lavis_cl.datasets.limits import check_record
 from lavis_cl.datasets.readers.own import for_scorer, has_votes, read_tagged
 from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.selection import CompositionalTest, Groups, Selection
@@ -99,6 +100,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         records: Groups = defaultdict(list)
         for split, record in self.read_records():
             if record.task in self.tasks:
+                check_record(record)
                 records[split, record.task].append(record)
         selection.refuse_repeats(records, self.NAME)
         for task in self.tasks if self.held_out else ():

@@ -3,16 +3,24 @@
 import io
 from pathlib import Path
 from typing import Protocol
+from unittest.mock import patch
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
+from lavis_cl.datasets.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from lavis_cl.errors import UserError
 
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own is lower
 
+
+@patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False)  # LAVIS turns it on, and half a photo would pass for a whole
 def decode_image(data: bytes, name: str) -> Image.Image:
     """Upright RGB, with anything transparent on white."""
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        header = Image.open(io.BytesIO(data))
+        if header.width * header.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        image = ImageOps.exif_transpose(header)
         if image.mode.startswith("I;16"):  # converting would clip these to white
             image = image.convert("I").point(lambda value: value / 257).convert("L")
         if image.has_transparency_data:
@@ -20,7 +28,9 @@ def decode_image(data: bytes, name: str) -> Image.Image:
         return image.convert("RGB")
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} is not an image file") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except Image.DecompressionBombError:
+        raise UserError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"cannot decode the image {name}: {error}") from None
 
 
@@ -52,6 +62,8 @@ class ImageFolder:
         if not path.is_file():
             raise self._error(name, f"the image {path} is missing; {self._key} names the image folder")
         status = path.stat()
+        if status.st_size > MAX_IMAGE_BYTES:
+            raise self._error(name, f"{path} is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB")
         return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
 
     def _error(self, name: str, message: str) -> UserError:

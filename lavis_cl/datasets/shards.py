@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import sys
 import tarfile
 from collections import defaultdict
@@ -17,7 +18,7 @@ from webdataset import TarWriter
 
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_versioned, replacing, write_json
+from lavis_cl.files import read_sealed, replacing, write_sealed
 from lavis_cl.progress import progress
 
 FORMAT_VERSION = 1
@@ -64,7 +65,7 @@ def write_shards(
                     writer.write({"__key__": f"{index:09d}", extension: data, "json": description})
                     bar.update()
         counts = {"questions": len(records), "images": len(images), "content_sha256": content.hexdigest()}
-        write_json(temporary / MANIFEST, {"format_version": FORMAT_VERSION, **manifest, **counts, "shards": shards})
+        write_sealed(temporary / MANIFEST, {"format_version": FORMAT_VERSION, **manifest, **counts, "shards": shards})
 
 
 def _describe(image: str, data: bytes, records: Sequence[Record]) -> bytes:
@@ -95,7 +96,12 @@ class ShardSet(Dataset[Record]):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.manifest = read_versioned(folder / MANIFEST, FORMAT_VERSION)
+        try:
+            self.manifest = read_sealed(folder / MANIFEST, FORMAT_VERSION)
+        except UserError as error:
+            raise UserError(f"{error}; delete {folder} and run again to rebuild it") from None
+        if not all(re.fullmatch(r"\d+\.tar", name) for name in self.manifest["shards"]):
+            raise _damaged(folder, "its manifest names a file that is not one of its tars")
 
     def __len__(self) -> int:
         return self.manifest["questions"]

@@ -81,9 +81,10 @@ class MoEAdapters(Method):
         super().__init__(backbone, settings)
         self.places = backbone.feed_forward_layers()
         self.blocks: Any = nn.ModuleList(_Block(backbone.layer_sizes(first)[0], settings) for first, _ in self.places)
+        self.usage = torch.zeros(len(self.blocks), settings.experts, dtype=torch.long)  # within the current task
 
     def begin_task(self, task: TaskData) -> Sequence[Record]:
-        self.usage = torch.zeros(len(self.blocks), self.settings.experts, dtype=torch.long)
+        self.usage.zero_()
         for block in self.blocks:
             for expert, is_frozen in zip(block.experts, block.frozen.tolist(), strict=True):
                 expert.requires_grad_(not is_frozen)
@@ -105,6 +106,12 @@ class MoEAdapters(Method):
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
         with self._adapted():
             return [Answer(text) for text in self.answer_with(None, features, questions)]
+
+    def export_state(self) -> dict[str, Any]:
+        return {"usage": self.usage}
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.usage = state["usage"]
 
     def _adapted(self) -> AbstractContextManager[None]:
         return self.backbone.beside(dict(zip(self.places, self.blocks, strict=True)))

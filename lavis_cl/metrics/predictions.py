@@ -27,7 +27,8 @@ class Prediction:
 
     def scored(self, scorer: str, undo: Styles | None = None) -> "Prediction":
         answer = restore(self.prediction, undo) if undo else self.prediction
-        return replace(self, score=SCORERS[scorer](answer, self.references))
+        score = SCORERS[scorer](answer, self.references)
+        return self if score == self.score else replace(self, score=score)  # so that a reused answer is held once
 
 
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:

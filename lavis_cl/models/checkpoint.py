@@ -1,16 +1,18 @@
 """A checkpoint's folder: what was learned, in safetensors and JSON, and never the frozen backbone."""
 
+import hashlib
+import json
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_versioned, replacing, write_json
+from lavis_cl.files import read_sealed, replacing, write_sealed
 from lavis_cl.settings import differences
 
 FORMAT_VERSION = 1
@@ -26,7 +28,12 @@ _STATE = "state/"  # before the names of the tensors in a method's `export_state
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.about = read_versioned(folder / ABOUT, FORMAT_VERSION)
+        for name in (ABOUT, TENSORS):
+            if (folder / name).is_symlink():
+                raise UserError(
+                    f"{folder / name} is a link, and a checkpoint may not reach outside its folder; copy the file"
+                )
+        self.about = read_sealed(folder / ABOUT, FORMAT_VERSION)
         self.tasks: list[str] = self.about["tasks"]
 
     @property
@@ -39,10 +46,14 @@ class Checkpoint:
         return run / "checkpoints" / f"task_{tasks_learned:02d}"
 
     @classmethod
-    def latest(cls, run: Path) -> "Checkpoint | None":
+    def folders(cls, run: Path) -> list[Path]:
+        """The oldest first."""
         numbers = [folder.name.removeprefix("task_") for folder in run.glob("checkpoints/task_*")]
-        learned = [int(number) for number in numbers if number.isdigit()]
-        return cls(cls.folder_for(run, max(learned))) if learned else None
+        return [cls.folder_for(run, learned) for learned in sorted(map(int, filter(str.isdigit, numbers)))]
+
+    @classmethod
+    def latest(cls, run: Path) -> "Checkpoint | None":
+        return cls(folders[-1]) if (folders := cls.folders(run)) else None
 
     @classmethod
     def find(cls, path: Path) -> "Checkpoint":
@@ -50,6 +61,10 @@ class Checkpoint:
         checkpoint = cls(path) if (path / ABOUT).is_file() else cls.latest(path)
         if checkpoint is None:
             raise UserError(f"no checkpoint in {path}: expected a run's output folder or one of its checkpoints/task_*")
+        if "model" not in checkpoint.about:
+            raise UserError(f"{path} is the state of an unfinished task; give one of the run's checkpoints/task_*")
+        if "${" in json.dumps(checkpoint.about["model"]["method"]):  # OmegaConf would resolve it
+            raise UserError(f"{checkpoint.folder / ABOUT} has an interpolation among its method's settings")
         return checkpoint
 
     @staticmethod
@@ -58,10 +73,12 @@ class Checkpoint:
         about = about | {"method_state": {key: value for key, value in state.items() if key not in in_state}}
         about["state_tensors"] = list(in_state)
         tensors = {**tensors, **{_STATE + key: value for key, value in in_state.items()}}
+        # On a GPU the LSTM's tensors share one block of memory, which safetensors refuses.
+        data = save({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()})
+        about["tensors_sha256"] = hashlib.sha256(data).hexdigest()
         with replacing(folder) as temporary:
-            write_json(temporary / ABOUT, {"format_version": FORMAT_VERSION, **about})
-            # On a GPU the LSTM's tensors share one block of memory, which safetensors refuses.
-            save_file({key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}, temporary / TENSORS)
+            write_sealed(temporary / ABOUT, {"format_version": FORMAT_VERSION, **about})
+            (temporary / TENSORS).write_bytes(data)
 
     def check_settings(self, section: dict[str, Any]) -> None:
         found = differences(self.about["model"], section)
@@ -73,7 +90,10 @@ class Checkpoint:
         """Fills `tensors` in place, and returns the method's state. The file must have just these names and shapes."""
         path = self.folder / TENSORS
         try:
-            stored = load_file(path)
+            data = path.read_bytes()
+            if hashlib.sha256(data).hexdigest() != self.about["tensors_sha256"]:
+                raise UserError(f"{path} is damaged or was edited: it differs from its checksum")
+            stored = load(data)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}") from None
         in_state = {_STATE + key: key for key in self.about.get("state_tensors", ())}

@@ -209,6 +209,9 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
     for variant in variants:
         if tasks := dict.fromkeys(task for run in variant.runs for task in run.unrehearsed):
             remarks.append(f"{variant.label} at times generated no usable question for: {', '.join(tasks)}.")
+    trained = sum(lesson.get("cut_texts", 0) for lesson in runs[0].trained["training"])
+    if (scored := runs[0].results.get("cut_questions", 0)) or trained:
+        remarks.append(f"{scored} scored questions and {trained} training texts were cut to fit the model.")
     return Comparison(variants, remarks)
 
 

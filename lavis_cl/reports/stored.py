@@ -15,7 +15,10 @@ from lavis_cl.metrics.tally import CHECKPOINT, ZERO_SHOT, after_task
 R = TypeVar("R", bound="StoredRun")
 FORMAT_VERSION = 1
 # These settings change where or how fast a run works, and none of its numbers.
-FREE_KEYS = ("output_dir", "num_workers", "tensorboard", "feature_cache_gb", "cache_dir", "images_per_shard")
+FREE_KEYS = (
+    *("output_dir", "num_workers", "tensorboard", "feature_cache_gb", "cache_dir", "images_per_shard"),
+    *("checkpoint_minutes", "checkpoint_steps", "keep_checkpoints"),
+)
 
 
 class StoredRun:

@@ -1,7 +1,8 @@
 """Turns lists of records into batches of image features."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,13 +22,16 @@ from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
 from lavis_cl.runners.devices import gather
 from lavis_cl.runners.feature_cache import FeatureCache
+from lavis_cl.runners.journal import Journal
 from lavis_cl.runners.settings import RunSettings
+from lavis_cl.runners.stopping import outlive_sigterm
 from lavis_cl.seeds import seed_everything, seeded
 
 T = TypeVar("T")
 Images = Mapping[str, ImageFile]
 _Read = tuple[dict[str, Tensor], dict[str, Tensor]] | UserError
 _DETERMINISTIC_PROCESSORS = ("blip_image_eval",)
+ROUND_BATCHES = 64  # per rank, between two entries of a journal
 
 
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -75,16 +79,23 @@ class BatchSource:
             }
             self._cache = FeatureCache(cache_dir / "features", origin, run.feature_cache_gb)
 
-    def load(self, images: Images, batches: Sequence[Sequence[Record]]) -> Iterator[Batch]:
-        """The given batches, in the given order, whatever the number of workers."""
+    def load(
+        self, images: Images, batches: Sequence[Sequence[Record]], numbers: Sequence[int] | None = None
+    ) -> Generator[Batch, None, None]:
+        """The batches with these numbers, or all. They depend neither on the workers nor on the batches left out."""
+        numbers = range(len(batches)) if numbers is None else numbers
         loader = DataLoader(
             _Reading(images, batches, self._transform, self._cache, torch.initial_seed()),
             batch_size=None,
-            num_workers=self._run.num_workers,
+            sampler=numbers,
+            num_workers=self._run.num_workers if numbers else 0,
+            worker_init_fn=outlive_sigterm,
             generator=torch.Generator(),  # or starting the loader would draw from the global one
         )
-        for records, item in zip(batches, loader, strict=True):
-            yield Batch(self._features(images, records, item), list(records))
+        return (
+            Batch(self._features(images, batches[number], item), list(batches[number]))
+            for number, item in zip(numbers, loader, strict=True)
+        )
 
     def fetch(self, samples: Sequence[Sample]) -> Batch:
         """One batch, read by this process. Its samples may come from data sets whose images share names."""
@@ -101,21 +112,34 @@ class BatchSource:
 
     @torch.no_grad()
     def map(
-        self, function: Callable[[Batch], list[T]], images: Images, records: Sequence[Record], label: str
+        self,
+        function: Callable[[Batch], list[T]],
+        images: Images,
+        records: Sequence[Record],
+        label: str,
+        journal: Journal | None = None,
     ) -> list[T]:
         """One result per record. Ranks take whole batches in turn, and each batch has its own seed, so every record is
-        handled exactly once and the results do not depend on the number of ranks."""
-        seed = random.getrandbits(63)
+        handled exactly once, and the results depend neither on the number of ranks nor on what the journal held."""
+        seed, rank, ranks = random.getrandbits(63), get_rank(), get_world_size()
         batches = chunks(records, self._run.batch_size_eval)
-        mine = range(get_rank(), len(batches), get_world_size())
-        loaded = progress(self.load(images, [batches[index] for index in mine]), total=len(mine), desc=label)
-        results = {}
-        for index, batch in zip(mine, loaded, strict=True):
-            seed_everything(seed, index)
-            results[index] = function(batch)
+        done = journal.begin_pass(label, records) if journal else []
+        left = range(len(done), len(batches))
+        mine = left[rank::ranks]
+        with closing(self.load(images, batches, mine)) as loaded, progress(total=len(mine), desc=label) as bar:
+            for numbers in chunks(left, ROUND_BATCHES * ranks):
+                results = {}
+                for number in numbers[rank::ranks]:
+                    batch = next(loaded)
+                    seed_everything(seed, number)
+                    results[number] = function(batch)
+                    bar.update()
+                results = {number: values for share in gather(results) for number, values in share.items()}
+                done += [results[number] for number in numbers]
+                if journal:
+                    journal.add(numbers[0], done[numbers[0] :])
         seed_everything(seed, "done")
-        results = {index: values for share in gather(results) for index, values in share.items()}
-        return [value for index in range(len(batches)) for value in results[index]]
+        return [value for values in done for value in values]
 
     def _features(self, images: Images, records: Sequence[Record], item: _Read) -> Tensor:
         if isinstance(item, UserError):

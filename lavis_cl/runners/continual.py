@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -13,7 +15,9 @@ from lavis.common.registry import registry
 from lavis.runners.runner_base import RunnerBase
 
 from lavis_cl.datasets.base import Benchmark
-from lavis_cl.errors import UserError
+from lavis_cl.datasets.records import Record
+from lavis_cl.errors import UserError, located
+from lavis_cl.files import remove
 from lavis_cl.metrics.tally import CHECKPOINT, after_task
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
@@ -21,16 +25,19 @@ from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.curves import Curves
 from lavis_cl.runners.devices import barrier, gather
-from lavis_cl.runners.optimization import Training
+from lavis_cl.runners.journal import Journal
 from lavis_cl.runners.provenance import provenance
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.scoring import Scoring
+from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import Stages, by_object_group
+from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.task_data import CurrentTask
+from lavis_cl.runners.training import Training
 from lavis_cl.seeds import seed_everything, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
-_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "method_file_sha256", "training")
+_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "method_file_sha256")
 logger = logging.getLogger(__name__)
 
 
@@ -76,31 +83,34 @@ class RunnerContinual(RunnerBase):
         results = scoring.results
         if stored:
             self._resume(results, checkpoint)
-        else:
-            self._score_zero_shot(scoring)
+        else:  # no results.json vouches for the settings yet, so the folder's name does
+            with located("scoring the bare backbone"):
+                self._score_zero_shot(scoring, Journal(self._enter(f"zero_shot_{_short_hash(self.about)}")))
+                self.folder.drop_progress()
 
-        board = self.output_dir / "tensorboard" if self.run.tensorboard else None
-        with closing(Curves(board, sum(task["steps"] for task in results["training"]))) as curves:
+        steps = sum(task["steps"] for task in results["training"]) + self._snapshots().steps
+        with closing(Curves(self.output_dir / "tensorboard" if self.run.tensorboard else None, steps)) as curves:
             for lesson in self.lessons[len(results["matrix"]) :]:
-                learned = self.tasks.index(lesson[-1]) + 1
+                learned, name = self.tasks.index(lesson[-1]) + 1, " + ".join(lesson)
                 if len(self.model.method.tasks) < learned:
-                    results["training"].append(self._learn(lesson, curves))
-                    if is_main_process():
-                        run = {key: results[key] for key in _KEPT_WITH_CHECKPOINT}
-                        self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, learned), run)
+                    self._learn(lesson, curves, results)
                 results["kept_bytes"] = results["training"][-1]["kept_bytes"]
-                scoring.row(after_task(learned), self.tasks[:learned])
+                with located(f"scoring after task '{name}'"):
+                    scoring.row(
+                        after_task(learned), self.tasks[:learned], Journal(self._enter(f"scores_{learned:02d}"))
+                    )
                 row, routing = results["matrix"][-1], results["routing"][-1]
                 routed = f", routed right {fmean(routing):.2f}" if routing else ""
-                logger.info("After %s: mean accuracy %.2f%s, per task %s", " + ".join(lesson), fmean(row), routed, row)
+                logger.info("After %s: mean accuracy %.2f%s, per task %s", name, fmean(row), routed, row)
                 curves.record({f"accuracy/{task}": value for task, value in zip(self.tasks, row, strict=False)})
                 curves.record({"tasks_so_far/accuracy": fmean(row)})
+        self.folder.drop_progress()
         return results
 
     def evaluate(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Scores the bare backbone and then the checkpoint."""
         # Named by what was scored and how, so that one evaluation never replaces a different one.
-        variant = hashlib.sha256(repr((self.about, checkpoint.about)).encode()).hexdigest()[:8]
+        variant = _short_hash((self.about, checkpoint.about))
         name = f"task_{len(checkpoint.tasks):02d}_{self.run.eval_split}_{variant}"
         folder = RunFolder(self.output_dir / "evaluations" / name)
         trained = checkpoint.about["run"]
@@ -116,8 +126,20 @@ class RunnerContinual(RunnerBase):
     def _scoring(self, folder: RunFolder, results: dict[str, Any]) -> Scoring:
         return Scoring(self.model, self.task, self.datasets, self.sources["eval"], self.run, folder, results)
 
-    def _score_zero_shot(self, scoring: Scoring) -> None:
-        scoring.zero_shot()
+    def _enter(self, phase: str) -> Path:
+        """Returns the folder for the phase's work in progress, and deletes those of the earlier phases."""
+        self.folder.drop_progress(keep=self.folder.progress(phase))
+        return self.folder.progress(phase)
+
+    @property
+    def _next_task(self) -> str:
+        return f"task_{len(self.model.method.tasks) + 1:02d}"
+
+    def _snapshots(self) -> Snapshots:
+        return Snapshots(self.folder.progress(self._next_task), self.model, self.run)
+
+    def _score_zero_shot(self, scoring: Scoring, journal: Journal | None = None) -> None:
+        scoring.zero_shot(journal)
         row = scoring.results["zero_shot"]
         logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(row), row)
 
@@ -131,52 +153,87 @@ class RunnerContinual(RunnerBase):
             raise UserError(f"cannot resume {self.output_dir}: {scored} tasks are scored, but {learned} are saved")
         elif checkpoint:
             self.model.load_checkpoint(checkpoint.folder)
-            results["training"] = checkpoint.about["run"]["training"]
+            results["training"] += checkpoint.about["run"]["training"][len(results["training"]) :]
             last = results["training"][-1]
             logger.info("Resuming after task %d of %d.", len(checkpoint.tasks), len(self.tasks))
             if last["world_size"] != get_world_size():
                 logger.warning(
-                    "The run began on %d ranks with steps of %d samples, and goes on with %d and %d. It will not equal "
-                    "an unbroken run.",
+                    "The run began on %d ranks with steps of %d samples, and goes on with %d and %d. It is no longer "
+                    "bit-exact.",
                     *(last["world_size"], last["global_batch_size"]),
                     *(get_world_size(), self.run.step_size(get_world_size())),
                 )
 
-    def _learn(self, lesson: list[str], curves: Curves) -> dict[str, Any]:
+    def _learn(self, lesson: list[str], curves: Curves, results: dict[str, Any]) -> None:
+        """Trains and saves, and adds the task's entry to `results["training"]`."""
         index, name, started = len(self.model.method.tasks), " + ".join(lesson), time.monotonic()
         shards = [self.datasets.splits["train"][task] for task in lesson]
-        current = CurrentTask(name, shards, self.datasets.unlabelled, self.model, self.sources)
-        logger.info("Task %d of %d: %s, %d questions", index + 1, len(self.tasks), name, len(current.records))
-        if unwritable := self.model.backbone.unwritable({record.target for record in current.records}):
+        with located(f"preparing task '{name}'"):
+            journal, snapshots = Journal(self._enter(self._next_task)), self._snapshots()
+            current = CurrentTask(name, shards, self.datasets.unlabelled, self.model, self.sources)
+            logger.info("Task %d of %d: %s, %d questions", index + 1, len(self.tasks), name, len(current.records))
+            entry: dict[str, Any] = {"task": name, "tasks": lesson, **self._check_texts(current.records)}
+            seed_everything(self.run.seed, "begin", index)
+            for task in lesson:
+                self.model.add_task(task)
+            current.journal = journal
+            records = self.model.method.begin_task(current)
+            current.journal = None  # it serves what a restart repeats in the same order, which training is not
+        stages: Stages = {None: records}
+        if self.datasets.about["object_groups"] and len(lesson) == 1:  # what mixes tasks mixes their groups too
+            stages = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
+
+        with deferring_signals() as stop:
+            entry |= Training(self.model, current, self.sources["train"], self.run, curves, snapshots, stop).run(stages)
+            with located(f"finishing task '{name}'"):
+                seed_everything(self.run.seed, "end", index)
+                report = self._finish(current)
+                entry["trainable_parameters"] += current.fitted_parameters
+                entry |= {"samples": len(records), "router_parameters": current.fitted_parameters}
+                entry |= {"seconds": round(time.monotonic() - started, 1), "kept_bytes": self.model.kept_bytes()}
+                results["training"].append(entry | report)
+                if is_main_process():
+                    self._save(results)
+        for part in shards:
+            part.release()
+        logger.info(
+            "Learned %s from %d samples in %.0f s: %s trainable parameters, loss per epoch %s (on average %s)",
+            *(name, len(records), entry["seconds"], f"{entry['trainable_parameters']:,}"),
+            " ".join(f"{loss:.3f}" for loss in entry["epoch_losses"]),
+            ", ".join(f"{term} {value:.3g}" for term, value in entry["loss_terms"].items()),
+        )
+
+    def _check_texts(self, records: Sequence[Record]) -> dict[str, int]:
+        backbone = self.model.backbone
+        if unwritable := backbone.unwritable({record.target for record in records}):
             logger.warning(
                 "This backbone cannot write %d of the task's answers, such as %r: they are outside its vocabulary or "
                 "longer than model.decoding.max_new_tokens.",
                 *(len(unwritable), unwritable[0]),
             )
-        seed_everything(self.run.seed, "begin", index)
-        for task in lesson:
-            self.model.add_task(task)
-        records = self.model.method.begin_task(current)
-        stages: Stages = {None: records}
-        if self.datasets.about["object_groups"] and len(lesson) == 1:  # what mixes tasks mixes their groups too
-            stages = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
-        figures = Training(self.model, current, self.sources["train"], self.run, curves).run(stages)
-        seed_everything(self.run.seed, "end", index)
+        if cut := backbone.count_cut(text for r in records for text in (backbone.prompt(r.question), r.target)):
+            logger.warning("%d of the task's texts are longer than model.max_text_tokens, and are cut.", cut)
+        return {"unwritable_answers": len(unwritable), "cut_texts": cut}
+
+    def _finish(self, current: CurrentTask) -> dict[str, Any]:
+        """Returns the method's report."""
         report = self.model.method.end_task(current) or {}
         for example in report.get("examples", ()):
             example["thumbnail"] = self.folder.write_thumbnail(current.images[example["image"]])
-        for part in shards:
-            part.release()
-
         if self.use_distributed and len(set(gather(self.model.learned_sha256()))) > 1:
-            raise UserError(f"the ranks hold different weights or state after task '{name}'")
-        figures["trainable_parameters"] += current.fitted_parameters
-        figures |= {"router_parameters": current.fitted_parameters, "seconds": round(time.monotonic() - started, 1)}
-        logger.info(
-            "Learned %s from %d samples in %.0f s: %s trainable parameters, loss per epoch %s (on average %s)",
-            *(name, len(records), figures["seconds"], f"{figures['trainable_parameters']:,}"),
-            " ".join(f"{loss:.3f}" for loss in figures["epoch_losses"]),
-            ", ".join(f"{term} {value:.3g}" for term, value in figures["loss_terms"].items()),
-        )
-        about = {"task": name, "tasks": lesson, "samples": len(records), "unwritable_answers": len(unwritable)}
-        return {**about, **figures, "kept_bytes": self.model.kept_bytes(), **report}
+            raise UserError("the ranks hold different weights or state")
+        return report
+
+    def _save(self, results: dict[str, Any]) -> None:
+        """The earlier tasks' examples stay in the results alone: they grow with the square of the number of tasks."""
+        *earlier, last = results["training"]
+        earlier = [{key: value for key, value in entry.items() if key != "examples"} for entry in earlier]
+        run = {key: results[key] for key in _KEPT_WITH_CHECKPOINT} | {"training": [*earlier, last]}
+        self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, len(self.model.method.tasks)), run)
+        if self.run.keep_checkpoints:
+            for folder in Checkpoint.folders(self.output_dir)[: -self.run.keep_checkpoints]:
+                remove(folder)
+
+
+def _short_hash(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:8]

@@ -15,7 +15,7 @@ class Curves:
         if folder and is_main_process():
             from torch.utils.tensorboard import SummaryWriter  # slow to import
 
-            # Hides what an interrupted run logged of the task that now starts over.
+            # Hides what an interrupted run logged of the steps that are now taken again.
             self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
 
     def after_step(self, terms: Mapping[str, float], learning_rate: float) -> None:
@@ -27,6 +27,10 @@ class Curves:
         if self._writer:
             for tag, value in values.items():
                 self._writer.add_scalar(tag, value, self._step)
+
+    def flush(self) -> None:
+        if self._writer:
+            self._writer.flush()
 
     def close(self) -> None:
         if self._writer:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -11,13 +12,15 @@ from lavis.common.dist_utils import is_main_process
 from lavis_cl.datasets.images import decode_image
 from lavis_cl.datasets.shards import StoredImage
 from lavis_cl.errors import UserError
-from lavis_cl.files import replacing
+from lavis_cl.files import remove, remove_leftovers, replacing
 from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.progress import is_first_process
 from lavis_cl.reports.stored import FREE_KEYS, StoredRun
+from lavis_cl.runners.devices import barrier
 from lavis_cl.settings import differences
 
 THUMBNAIL_SIZE = (192, 192)
+LOCK_SECONDS = 6  # the workers of a killed run hold its lock for up to five
 _ADVICE = "choose another run.output_dir, or delete this one"
 
 
@@ -54,14 +57,32 @@ class RunFolder(StoredRun):
             if is_first_process():
                 self.path.mkdir(parents=True, exist_ok=True)
                 try:
-                    stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+                    stack.enter_context(FileLock(self.path / ".lock", timeout=LOCK_SECONDS))
                 except Timeout:
                     raise UserError(f"another run is writing to {self.path}") from None
+                for name in (".", "checkpoints", "predictions", "thumbnails"):
+                    remove_leftovers(self.path / name)
                 handler = stack.enter_context(closing(logging.FileHandler(self.path / "log.txt", encoding="utf-8")))
                 handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
                 logging.getLogger("lavis_cl").addHandler(handler)
                 stack.callback(logging.getLogger("lavis_cl").removeHandler, handler)
             yield
+
+    def progress(self, phase: str) -> Path:
+        """The folder for the work in progress of one phase of the run. It may hold what an earlier attempt left."""
+        return self.path / "progress" / phase
+
+    def drop_progress(self, keep: Path | None = None) -> None:
+        """Every rank calls it."""
+        barrier()
+        if is_main_process():
+            for path in [path for path in self.path.glob("progress/*") if path != keep]:
+                remove(path)
+            if keep:
+                remove_leftovers(keep)
+            elif (self.path / "progress").exists():
+                remove(self.path / "progress")
+        barrier()
 
     def write_results(self, results: dict[str, Any]) -> None:
         if is_main_process():

@@ -1,5 +1,6 @@
 """Has the model answer the held-out questions, one stage at a time, and keeps the run's results up to date."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.batches import BatchSource, Images, chunks
 from lavis_cl.runners.devices import gather
+from lavis_cl.runners.journal import Journal
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import stable_hash
@@ -21,6 +23,7 @@ from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
 WRONG_ANSWERS_PER_TASK = 4
 _Key = tuple[str, str, str | None]  # task, question id and expert
+logger = logging.getLogger(__name__)
 
 
 def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
@@ -47,14 +50,18 @@ class Scoring:
         self._shards = {name: benchmark.splits[run.eval_split][name] for name in results["tasks"]}
         self._compositional = benchmark.splits.get(COMPOSITIONAL, {})
         self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
+        self._journal: Journal | None = None
 
-    def zero_shot(self) -> None:
+    def zero_shot(self, journal: Journal | None = None) -> None:
+        self._journal = journal
+        self.results["cut_questions"] = self._count_cut()
         self._predict(tally.ZERO_SHOT, self._shards)
         self._predict(tally.COMPOSITIONAL_ZERO_SHOT, self._compositional)
         self._publish()
 
-    def row(self, stage: str, tasks: Sequence[str]) -> None:
+    def row(self, stage: str, tasks: Sequence[str], journal: Journal | None = None) -> None:
         """Scores `tasks`. When they are all there are, the measurements of the finished model follow."""
+        self._journal = journal
         self._predict(stage, {name: self._shards[name] for name in tasks})
         if len(tasks) == len(self._shards):
             self._predict(tally.COMPOSITIONAL, self._compositional)
@@ -94,7 +101,8 @@ class Scoring:
         rows = [row for row, prediction in enumerate(found) if prediction is None]
         rows.sort(key=lambda row: (experts[row] or "", len(records[row].question)))  # whole batches, little padding
         step = partial(self._task.valid_step, self._model, expert=expert)
-        new = dict(zip(rows, self._source.map(step, images, [records[row] for row in rows], stage), strict=True))
+        answered = self._source.map(step, images, [records[row] for row in rows], stage, self._journal)
+        new = dict(zip(rows, answered, strict=True))
         return [prediction or new[row] for row, prediction in enumerate(found)]
 
     @torch.no_grad()
@@ -112,6 +120,12 @@ class Scoring:
     def _known_answers(self) -> dict[_Key, Prediction]:
         rows = (lines for stage, lines in self._stages.items() if tally.is_row(stage))
         return {(p.task, p.id, p.expert): p for lines in rows for p in lines if p.expert is not None}
+
+    def _count_cut(self) -> int:
+        backbone, parts = self._model.backbone, [*self._shards.values(), *self._compositional.values()]
+        if count := backbone.count_cut(backbone.prompt(record.question) for part in parts for record in part.records):
+            logger.warning("%d scored questions are longer than model.max_text_tokens, and are cut.", count)
+        return count
 
     def _wrong_answers(self, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
         return [

@@ -25,6 +25,10 @@ class RunSettings:
     num_workers: int = 0
     feature_cache_gb: float = 100.0
 
+    checkpoint_minutes: float = 15.0
+    checkpoint_steps: int | None = None
+    keep_checkpoints: int | None = None
+
     target_rule: str = "most_frequent"
     max_epoch: int = 3
     batch_size_train: int = 16
@@ -57,6 +61,7 @@ class RunSettings:
         require_positive(self, "max_epoch", "batch_size_train", "batch_size_eval", "accum_grad_iters")
         require_positive(self, "global_batch_size", "init_lr", "lr_decay_rate", "max_grad_norm")
         require_not_negative(self, "num_workers", "feature_cache_gb", "min_lr", "warmup_lr", "warmup_steps")
+        require_positive(self, "checkpoint_minutes", "checkpoint_steps", "keep_checkpoints")
         require_not_negative(self, "weight_decay")
         require(self.output_dir != "", "output_dir must not be empty")
         require(self.min_lr <= self.init_lr, "min_lr must not be above init_lr")

@@ -15,6 +15,7 @@ from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
 from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.journal import Journal
 
 T = TypeVar("T")
 
@@ -33,6 +34,7 @@ class CurrentTask:
         self.unlabelled = unlabelled
         self.images = {name: image for part in shards for name, image in part.images.items()}
         self.fitted_parameters = 0
+        self.journal: Journal | None = None
         self._model = model
         self._sources = sources
 
@@ -44,7 +46,7 @@ class CurrentTask:
 
     def map(self, function: Callable[[Batch], list[T]], records: Sequence[Record], description: str) -> list[T]:
         label = f"{self.name}: {description}"
-        return self._sources["eval"].map(self._model.autocast()(function), self.images, records, label)
+        return self._sources["eval"].map(self._model.autocast()(function), self.images, records, label, self.journal)
 
     def mean_gradient(
         self,
@@ -69,9 +71,7 @@ class CurrentTask:
         optimizer = torch.optim.Adam(module.parameters(), lr=learning_rate, fused=True)
         for step, loss in enumerate(losses, 1):
             if not loss.isfinite():
-                raise UserError(
-                    f"task '{self.name}', step {step}: the loss of {type(module).__name__} is {loss.item()}"
-                )
+                raise UserError(f"the loss of {type(module).__name__} is {loss.item()} in its step {step}")
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()

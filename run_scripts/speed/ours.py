@@ -15,8 +15,8 @@ from lavis_cl.methods.dual_moe import vqa, vqg
 from lavis_cl.metrics import tally
 from lavis_cl.runners import commands
 from lavis_cl.runners.continual import RunnerContinual
-from lavis_cl.runners.optimization import Training
 from lavis_cl.runners.scoring import Scoring
+from lavis_cl.runners.training import Training
 
 from .workload import Outcome, Workload, liven, rehearsal
 

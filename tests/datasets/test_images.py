@@ -4,6 +4,7 @@ import pytest
 from PIL import Image
 
 from lavis_cl.datasets.images import decode_image
+from lavis_cl.errors import UserError
 
 
 def decoded(image, format, **options):
@@ -36,3 +37,10 @@ def test_a_photo_taken_sideways_is_turned_upright(format):
 )
 def test_colours_are_those_that_a_viewer_shows(mode, stored, format, seen):
     assert decoded(Image.new(mode, (8, 8), stored), format).getpixel((4, 4)) == pytest.approx(seen, abs=4)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_half_a_download_is_refused(kind):
+    Image.effect_noise((64, 64), 50).convert("RGB").save(file := io.BytesIO(), kind)
+    with pytest.raises(UserError, match="half"):
+        decode_image(file.getvalue()[: file.tell() // 2], "half")

@@ -4,6 +4,7 @@ import pytest
 import webdataset
 
 from lavis_cl.errors import UserError
+from lavis_cl.files import read_sealed, write_sealed
 from tests.made_up_files import builder, gqa_entry, write_gqa, write_photo
 
 TRAIN = {str(n): gqa_entry(f"i{n // 2}", question=f"¿Qué color tiene el nº {n}?") for n in range(10)}
@@ -66,4 +67,19 @@ def test_a_missing_or_broken_image_is_named_and_leaves_no_shards(root):
     assert not list(root.glob("cache/**/*.tar"))
     (root / "images/i3.jpg").unlink()
     with pytest.raises(UserError, match=r"i3\.jpg is missing"):
+        build(root)
+
+
+def test_an_altered_manifest_is_named(root):
+    manifest = build(root).folder / "manifest.json"
+    manifest.write_text(manifest.read_text().replace('"task": "color"', '"task": "count"'))
+    with pytest.raises(UserError, match=r"manifest\.json is damaged"):
+        build(root)
+
+
+@pytest.mark.parametrize("name", ["pipe:touch ran", "../000000.tar"])
+def test_a_manifest_can_name_only_its_own_tars(root, name):
+    manifest = build(root).folder / "manifest.json"
+    write_sealed(manifest, read_sealed(manifest, 1) | {"shards": [name]})
+    with pytest.raises(UserError, match="not one of its tars"):
         build(root)

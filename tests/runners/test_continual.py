@@ -111,6 +111,7 @@ def test_another_configuration_on_the_same_folder_is_refused(finished_run):
         train(finished_run, "run.seed=1", "model.lora.rank=2")
 
 
+@patch("lavis_cl.runners.run_folder.LOCK_SECONDS", 0)
 def test_a_second_run_on_a_folder_in_use_is_refused(tmp_path):
     with RunFolder(tmp_path).in_use(), pytest.raises(UserError, match="another run"):
         train(tmp_path)
@@ -152,7 +153,7 @@ def encoded_images(folder, *options):
 
 def test_each_image_is_encoded_once_unless_it_is_augmented_or_its_features_are_damaged(tmp_path):
     assert encoded_images(tmp_path / "first") == 25 + 7
-    next(tmp_path.glob("features/*/*/*.safetensors")).write_bytes(b"half")
+    next(tmp_path.glob("features/*/*/*.features")).write_bytes(b"half")
     assert encoded_images(tmp_path / "second", *ONE_TASK) == 1
     assert (
         encoded_images(tmp_path / "third", *ONE_TASK, "datasets.scenes.vis_processor.train.name=blip_image_train") == 50

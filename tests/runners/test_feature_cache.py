@@ -1,7 +1,7 @@
+import shutil
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -35,25 +35,30 @@ def test_other_weights_another_transform_or_another_precision_get_another_folder
 
 
 @given(share=st.floats(0, 1, exclude_max=True))
-def test_an_entry_cut_off_anywhere_is_not_used(tmp_path_factory, share):
+def test_an_entry_cut_off_or_altered_anywhere_is_not_used(tmp_path_factory, share):
     cache = FeatureCache(tmp_path_factory.mktemp("features"), {}, budget_gb=1)
     cache.put("ab12", FEATURES)
     assert cache.get("ab12").equal(FEATURES)
     (file,) = cache.folder.glob("*/*")
-    file.write_bytes((data := file.read_bytes())[: int(share * len(data))])
-    assert cache.get("ab12") is None
+    data = file.read_bytes()
+    shutil.copy(file, file.with_stem("ab34"))
+    assert cache.get("ab34") is None
+    place = int(share * len(data))
+    for damaged in (data[:place], data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]):
+        file.write_bytes(damaged)
+        assert cache.get("ab12") is None
 
 
-def test_a_failed_write_leaves_no_entry(tmp_path):
+def test_a_failed_write_leaves_no_entry_and_stops_no_run(tmp_path, caplog):
     cache = FeatureCache(tmp_path, {}, budget_gb=1)
 
     def fail(path, data):
         path.write_text("half")
         raise OSError("No space left on device")
 
-    with patch("pathlib.Path.write_bytes", fail), pytest.raises(OSError):
+    with patch("pathlib.Path.write_bytes", fail):
         cache.put("ab12", FEATURES)
-    assert not list(cache.folder.glob("*/*"))
+    assert not list(cache.folder.glob("*/*")) and "No space left" in caplog.text
 
 
 def test_the_budget_holds_across_runs(tmp_path):
@@ -73,4 +78,4 @@ def test_a_nearly_full_disk_is_left_alone(tmp_path, caplog):
     cache = FeatureCache(tmp_path, {}, budget_gb=1)
     with patch("shutil.disk_usage", return_value=SimpleNamespace(free=feature_cache.SPARE_BYTES + 500)):
         cache.put("ab12", FEATURES)
-    assert cache.get("ab12") is None and "No more room" in caplog.text
+    assert cache.get("ab12") is None and "no more room" in caplog.text

@@ -1,9 +1,12 @@
 """Runs under torch.distributed.run. The runner itself fails a run whose ranks end a task with different weights."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from tests.tiny_runs import TASKS, launch, predictions, results, tensors, train
+from tests.tiny_runs import TASKS, launch, predictions, results, same, tensors, train
 
 # 25 samples in steps of 8 leave a last step of one, for which the second rank has nothing.
 STEPS = ("run.global_batch_size=8", "run.batch_size_train=3", "run.batch_size_eval=3")
@@ -39,3 +42,35 @@ def test_two_ranks_train_as_one_does(two_ranks, tmp_path):
 def test_nccl(tmp_path):
     launch(min(2, torch.cuda.device_count()), tmp_path, "run.device=cuda", "run.precision=auto")
     assert results(tmp_path)["complete"]
+
+
+FAILS_ONCE = """
+import os, pathlib, sys
+from lavis_cl.cli import main
+from tests.sabotage import at_step
+
+def fail():
+    if not (mark := pathlib.Path(__file__).with_name("failed")).exists():
+        mark.touch()
+        raise OSError("the node broke")
+
+at_step("location", 3, 1, fail)
+sys.exit(main(["train", *sys.argv[1:]]))
+"""
+
+
+def test_two_launchers_work_as_two_machines_and_restart_after_a_rank_fails(two_ranks, tmp_path):
+    (script := tmp_path / "fails_once.py").write_text(FAILS_ONCE)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        endpoint = f"--rdzv-endpoint=127.0.0.1:{free.getsockname()[1]}"
+    flags = ["--nnodes=2", "--max-restarts=1", "--rdzv-id=test", endpoint]
+
+    def node(is_host):
+        chosen = [*flags, f"--rdzv-conf=is_host={is_host}"]
+        return launch(1, tmp_path / "run", *EXACT, "run.checkpoint_steps=1", script=script, flags=chosen)
+
+    with ThreadPoolExecutor(2) as pool:
+        errors = "".join(done.stderr for done in pool.map(node, [1, 0]))
+    assert "error: rank 1: task 'location', step 3: the node broke" in errors and "Resuming after step 2." in errors
+    assert same(tensors(tmp_path / "run", 3), tensors(two_ranks[0], 3))
+    assert results(tmp_path / "run")["matrix"] == results(two_ranks[0])["matrix"]

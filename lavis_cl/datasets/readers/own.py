@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from lavis_cl.datasets.images import ImageFolder
+from lavis_cl.datasets.limits import check_record, check_text
 from lavis_cl.datasets.readers.rows import Row, read_rows
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError, unknown
@@ -67,7 +68,9 @@ def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None)
         _text(row, "image", row.fields.get("image"))
         image = row.fields["image"].strip().replace("\\", "/")  # not normalised: it must match the file's name
         images.first_use.setdefault(image, row.where)
-        yield row, Record(id, image, question, _answers(row), task="")
+        record = Record(id, image, question, _answers(row), task="")
+        check_record(record, row.where)
+        yield row, record
     if not seen:
         raise UserError(f"{path} holds no questions")
 
@@ -113,6 +116,7 @@ def _list_in_cell(row: Row, key: str, cell: str) -> Any:
 def _text(row: Row, key: str, value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise UserError(f"{row.where}: '{key}' must be text in quotes, not {json.dumps(value, default=str)[:60]}")
+    check_text(value or "", f"{row.where}: '{key}'")
     text = " ".join(unicodedata.normalize("NFC", value or "").translate(_AS_TYPED).split())
     if not text:
         raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")

@@ -1,0 +1,159 @@
+"""The loop over one task's epochs and steps, which can stop and resume after any step."""
+
+import hashlib
+import math
+import signal
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+from lavis.common.dist_utils import get_rank, get_world_size
+from torch import nn
+
+from lavis_cl.datasets.records import Record
+from lavis_cl.errors import Stopped, UserError, located
+from lavis_cl.methods.base import Batch, Step
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.progress import progress
+from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.curves import Curves
+from lavis_cl.runners.devices import gather
+from lavis_cl.runners.optimization import Objective, Schedule, build_optimizer
+from lavis_cl.runners.settings import RunSettings
+from lavis_cl.runners.snapshots import Position, Snapshots
+from lavis_cl.runners.steps import Stages, plan_epoch
+from lavis_cl.runners.stopping import StopRequest
+from lavis_cl.runners.task_data import CurrentTask
+from lavis_cl.seeds import seed_everything, seeded, stable_hash
+
+
+class Training:
+    """The training of one task, or of several that are learned at once."""
+
+    def __init__(
+        self,
+        model: ContinualModel,
+        task: CurrentTask,
+        source: BatchSource,
+        run: RunSettings,
+        curves: Curves,
+        snapshots: Snapshots,
+        stop: StopRequest,
+    ) -> None:
+        self._model, self._task, self._source, self._run = model, task, source, run
+        self._curves, self._snapshots, self._stop = curves, snapshots, stop
+
+    def run(self, stages: Stages) -> dict[str, Any]:
+        """Returns figures for the results."""
+        with located(f"task '{self._task.name}', resuming"):
+            self._at = at = self._snapshots.resume(Position(_checksum(stages), self._run.step_size(get_world_size())))
+        epochs = [math.ceil(len(part) / at.step_size) for part in stages.values() for _ in range(self._run.max_epoch)]
+        self._epoch_steps, self._steps = epochs, sum(epochs)
+        at.epoch_totals = at.epoch_totals or [0.0] * len(epochs)
+        self._model.train()
+        with progress(total=self._steps, desc=f"{self._task.name}: training", initial=at.steps) as self._bar:
+            done = [self._stage(index, group, records) for index, (group, records) in enumerate(stages.items())]
+        self._model.eval()
+        return {
+            "trainable_parameters": done[0]["trainable_parameters"],
+            "steps": self._steps,
+            "warmup_steps": sum(stage["warmup_steps"] for stage in done),
+            "global_batch_size": at.step_size,
+            "world_size": get_world_size(),
+            "epoch_losses": [total / steps for total, steps in zip(at.epoch_totals, epochs, strict=True)],
+            "loss_terms": {name: total / self._steps for name, total in at.term_totals.items()},
+            "object_groups": [group for group in stages if group is not None],
+        }
+
+    def _stage(self, index: int, group: int | None, records: Sequence[Record]) -> dict[str, Any]:
+        """What is left of its epochs, with a new optimiser, schedule and DDP wrapper."""
+        run, at, rank = self._run, self._at, get_rank()
+        stage = [len(self._model.method.tasks), *([] if group is None else [group])]
+        first_epoch = index * run.max_epoch
+        before, per_epoch = sum(self._epoch_steps[:first_epoch]), self._epoch_steps[first_epoch]
+        optimizer = build_optimizer(self._model, run)
+        schedule = Schedule(optimizer, run, per_epoch)
+        objective = Objective(self._model, optimizer)
+        if before < at.steps < before + run.max_epoch * per_epoch:
+            self._snapshots.restore_optimizer(optimizer)
+        for epoch in range((at.steps - before) // per_epoch, run.max_epoch):
+            seed_everything(run.seed, "dropout", *stage, epoch, rank)
+            order = stable_hash(run.seed, "order", *stage, epoch)
+            steps = plan_epoch(records, order, at.step_size, run.batch_size_train, rank, get_world_size())
+            taken = at.steps - before - epoch * per_epoch
+            parts = [micro.records for step in steps for micro in step]
+            batches = self._source.load(self._task.images, parts, range(sum(map(len, steps[:taken])), len(parts)))
+            if taken:
+                self._snapshots.restore_random_state()
+            with closing(batches):
+                for step in steps[taken:]:
+                    with located(f"task '{self._task.name}', step {at.steps + 1}"):
+                        schedule.set_step(at.steps - before)
+                        loaded = [(self._source.with_targets(next(batches)), micro.weight) for micro in step]
+                        self._step(objective, optimizer, loaded, first_epoch + epoch)
+        count = sum(parameter.numel() for parameter in objective.parameters)
+        return {"trainable_parameters": count, "warmup_steps": schedule.warmup_steps}
+
+    def _step(
+        self, objective: Objective, optimizer: torch.optim.Optimizer, batches: Sequence[tuple[Batch, float]], epoch: int
+    ) -> None:
+        method, at = self._model.method, self._at
+        terms, notes = self._update(objective, optimizer, batches)
+        at.steps += 1
+        records = [record for batch, weight in batches if weight for record in batch.records]
+        # Clocks and signals differ between ranks, so they go round with the rest, and all ranks act alike.
+        shares = gather((records, notes, terms, self._snapshots.is_due(at.steps), self._stop.signal))
+        all_records, all_notes, all_terms, dues, signals = zip(*shares, strict=True)
+        step = Step([r for rs in all_records for r in rs], [n for ns in all_notes for n in ns], at.steps, self._steps)
+        with (
+            torch.no_grad(),
+            seeded(self._run.seed, "after step", len(method.tasks), at.steps, device=self._model.device),
+        ):
+            method.after_step(step)
+
+        means: dict[str, float] = {}
+        for theirs in all_terms:
+            _add(means, theirs, 1 / len(shares))
+        at.epoch_totals[epoch] += sum(means.values())
+        _add(at.term_totals, means)
+        self._curves.after_step(means, optimizer.param_groups[0]["lr"])
+        self._bar.set_postfix(loss=f"{sum(means.values()):.3f}", refresh=False)
+        self._bar.update()
+        if any(dues) or any(signals):
+            self._curves.flush()
+            self._snapshots.save(at, optimizer)
+        if number := max(signals):
+            saved = f"task '{self._task.name}' is saved after step {at.steps} of {self._steps}"
+            raise Stopped(f"Stopped by {signal.Signals(number).name}: {saved}", number)
+
+    def _update(
+        self, objective: Objective, optimizer: torch.optim.Optimizer, batches: Sequence[tuple[Batch, float]]
+    ) -> tuple[dict[str, float], list[Any]]:
+        """Takes the method's updates. Returns this rank's terms of the loss, and its notes."""
+        terms: dict[str, float] = defaultdict(float)
+        notes = []
+        for update in range(len(self._model.method.updates())):
+            its_terms, its_notes = objective.backward(batches, update)
+            loss = sum(its_terms.values())
+            norm = nn.utils.clip_grad_norm_(objective.parameters, self._run.max_grad_norm or math.inf).item()
+            if not math.isfinite(loss + norm):
+                raise UserError(f"the loss is {loss:g} and the gradient's norm is {norm:g}; the checkpoints are intact")
+            optimizer.step()
+            optimizer.zero_grad()
+            _add(terms, its_terms)
+            notes += its_notes
+        return terms, notes
+
+
+def _checksum(stages: Stages) -> str:
+    digest = hashlib.sha256()
+    for record in (record for records in stages.values() for record in records):
+        digest.update(repr((record.id, record.image, record.question, tuple(record.answers))).encode())
+    return digest.hexdigest()
+
+
+def _add(totals: dict[str, float], terms: Mapping[str, float], weight: float = 1.0) -> None:
+    for name, value in terms.items():
+        totals[name] = totals.get(name, 0.0) + weight * value

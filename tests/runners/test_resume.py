@@ -1,0 +1,191 @@
+"""Stopping within a task, in one process."""
+
+import errno
+import os
+import shutil
+import signal
+from contextlib import contextmanager
+from itertools import count
+from unittest.mock import patch
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from lavis_cl.backbones.base import Backbone, Generation
+from lavis_cl.cli import main
+from lavis_cl.errors import Stopped, UserError
+from lavis_cl.methods.dual_moe import DualMoE
+from lavis_cl.runners import commands
+from lavis_cl.runners.journal import Journal
+from lavis_cl.runners.stopping import deferring_signals
+from lavis_cl.runners.training import Training
+from lavis_cl.tasks.continual_vqa import ContinualVQATask
+from tests.tiny_runs import PROJECT, config, options, predictions, results, same, tensors, train
+
+
+@contextmanager
+def on_call(owner, name, number, action):
+    """Yields the spy. `number` counts from 1."""
+    original, calls = getattr(owner, name), count(1)
+
+    def call(*arguments, **keywords):
+        if next(calls) == number:
+            action()
+        return original(*arguments, **keywords)
+
+    with patch.object(owner, name, autospec=True, side_effect=call) as spy:
+        yield spy
+
+
+def raising(error):
+    def action():
+        raise error
+
+    return action
+
+
+def interrupt():
+    signal.raise_signal(signal.SIGINT)
+
+
+def assert_same_run(first, second, tasks=3):
+    assert same(tensors(first, tasks), tensors(second, tasks))
+    assert all(predictions(first, stage) == predictions(second, stage) for stage in results(second)["stages"])
+    ours, theirs = ([entry | {"seconds": 0} for entry in results(run)["training"]] for run in (first, second))
+    assert ours == theirs and not (first / "progress").exists()
+
+
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """After the second step of the second task."""
+    folder = tmp_path_factory.mktemp("interrupted")
+    with on_call(Training, "_update", 4 + 2, interrupt):
+        assert main(["train", "--cfg-path", str(PROJECT), "--options", *options(folder, "run.tensorboard=true")]) == 130
+    return folder
+
+
+@pytest.fixture
+def stopped(interrupted, tmp_path):
+    return shutil.copytree(interrupted, tmp_path / "run")
+
+
+def test_after_sigint_no_step_and_no_fusion_is_done_again(stopped, finished_run):
+    with on_call(DualMoE, "loss", 0, None) as steps, on_call(Backbone, "generate", 0, None) as writing:
+        train(stopped, "run.tensorboard=true")
+    assert_same_run(stopped, finished_run)
+    total = sum(entry["steps"] for entry in results(stopped)["training"])
+    assert steps.call_count == total - 6 and writing.call_count == 2 * 4  # the third task's: two experts, four batches
+    curve = EventAccumulator(str(stopped / "tensorboard")).Reload().Scalars("train/loss")
+    assert [point.step for point in curve] == list(range(1, total + 1))
+
+
+@pytest.mark.parametrize("name", ["step_*/tensors.safetensors", "step_*/checkpoint.json", "pass_001_*"])
+def test_damaged_progress_is_named_and_can_be_deleted(stopped, finished_run, name):
+    (file,) = stopped.glob(f"progress/task_02/{name}")
+    file.write_bytes(file.read_bytes()[:-20])
+    with pytest.raises(UserError, match=f"{file.name}.*; delete"):
+        train(stopped)
+    shutil.rmtree(file.parent) if "step" in name else file.unlink()
+    train(stopped)
+    assert_same_run(stopped, finished_run)
+
+
+def test_a_snapshot_is_not_scored_as_if_it_were_a_checkpoint(stopped):
+    with pytest.raises(UserError, match="unfinished task"):
+        config(stopped, f"model.checkpoint={next(stopped.glob('progress/*/step_*'))}")
+
+
+def test_progress_is_not_taken_into_a_run_that_starts_anew(stopped, tmp_path):
+    shutil.rmtree(stopped / "checkpoints"), (stopped / "results.json").unlink()
+    for folder in (stopped, tmp_path / "clean"):
+        train(folder, "run.seed=1")
+    assert_same_run(stopped, tmp_path / "clean")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "call", "where"),
+    [
+        (Backbone, "generate", 4, "preparing task 'location'"),
+        (ContinualVQATask, "valid_step", 14, "scoring after task"),
+    ],
+)
+@patch("lavis_cl.runners.batches.ROUND_BATCHES", 1)
+def test_fusion_and_scoring_go_on_from_their_last_round(tmp_path, finished_run, caplog, owner, name, call, where):
+    with on_call(owner, name, 0, None) as whole:
+        train(tmp_path / "whole")
+    with on_call(owner, name, call, raising(MemoryError("no more"))), pytest.raises(MemoryError):
+        train(tmp_path / "run")
+    assert where in caplog.text and "MemoryError: no more" in caplog.text
+    with on_call(owner, name, 0, None) as rest:
+        train(tmp_path / "run")
+    assert rest.call_count == whole.call_count - (call - 1)
+    assert_same_run(tmp_path / "run", finished_run)
+
+
+@pytest.mark.parametrize("step", [3, 8])
+def test_object_groups_augmentation_and_drawn_targets_resume_exactly(tmp_path, step):
+    """Each group has an optimiser of its own. The first ends with step 4."""
+    settings = ["model.method.name=er", "model.method.reservoir=true", "run.max_epoch=2"]
+    settings += ["datasets.scenes.task_order=[count]", "datasets.scenes.vis_processor.train.name=blip_image_train"]
+    settings += ["run.target_rule=sampled_weighted", "run.shuffled_control=false"]
+    run = Training.run
+
+    def in_groups(self, stages):
+        return run(self, {0: stages[None][:9], 1: stages[None][9:]})
+
+    with patch.object(Training, "run", in_groups):
+        train(tmp_path / "whole", *settings)
+        for steps in (step // 2, step - step // 2):
+            with on_call(Training, "_update", steps, interrupt), pytest.raises(Stopped):
+                train(tmp_path / "run", *settings)
+        train(tmp_path / "run", *settings)
+    assert_same_run(tmp_path / "run", tmp_path / "whole", tasks=1)
+
+
+def test_a_full_disk_is_named_and_leaves_the_last_snapshot_whole(tmp_path, finished_run):
+    write = type(tmp_path).write_bytes
+
+    def until_full(path, data):
+        if "task_02" in str(path) and "step_000000003" in str(path):
+            write(path, data[:100])
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return write(path, data)
+
+    message = r"task 'location', step 3: .*No space left.*step_000000003"
+    with patch("pathlib.Path.write_bytes", until_full), pytest.raises(UserError, match=message):
+        train(tmp_path, "run.checkpoint_minutes=1e-9")
+    assert [path.name for path in tmp_path.glob("progress/*/*") if path.is_dir()] == ["step_000000002"]
+    train(tmp_path, "run.keep_checkpoints=2")
+    assert_same_run(tmp_path, finished_run)
+    assert sorted(path.name for path in tmp_path.glob("checkpoints/*")) == ["task_02", "task_03"]
+
+
+def test_an_exception_names_task_and_step_and_keeps_its_type(tmp_path, caplog):
+    with on_call(DualMoE, "loss", 2, raising(KeyError("slip"))), pytest.raises(KeyError):
+        commands.train(config(tmp_path))
+    assert "task 'count', step 2: KeyError: 'slip'" in (tmp_path / "log.txt").read_text()
+
+
+def test_a_signal_that_comes_too_late_for_a_step_is_not_lost():
+    reached = False
+    with pytest.raises(KeyboardInterrupt), deferring_signals():
+        interrupt()
+        reached = True
+    assert reached
+
+
+LEAVES = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
+GENERATIONS = st.builds(Generation, st.text(), st.floats(-50, 0), st.booleans())
+
+
+@given(st.recursive(LEAVES | GENERATIONS, lambda inner: st.lists(inner) | st.lists(inner).map(tuple), max_leaves=8))
+def test_a_journal_gives_back_exactly_what_it_got(tmp_path_factory, value):
+    journal = Journal(folder := tmp_path_factory.mktemp("journal"))
+    assert journal.begin_pass("first", []) == []
+    journal.add(0, [[value]])
+    journal.add(1, [[torch.zeros(1)]])  # not stored, and so computed again
+    assert repr(Journal(folder).begin_pass("first", [])) == repr([[value]])
+    assert Journal(folder).begin_pass("another", []) == []
