@@ -1,4 +1,4 @@
-# The synthetic benchmark cut down for comparing many methods: well under a minute a run on a CPU.
+# The synthetic benchmark cut down for comparing many methods: up to a minute a run on a CPU.
 model:
   arch: blip2_t5_cl
   model_type: tiny
