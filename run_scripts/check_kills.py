@@ -7,13 +7,11 @@ import argparse
 import json
 import random
 import shutil
-import signal
 import sys
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -55,17 +53,11 @@ def outcome(run: Path) -> dict[str, Any]:
     }
 
 
-def draw_moments(trace: Path, count: int, rng: random.Random) -> list[Moment]:
-    """The phases take turns. Within one, a call is drawn by its duration in the unbroken run, and then a time in it."""
-    durations = defaultdict(list)
-    for phase, seconds in map(json.loads, trace.read_text().splitlines()):
-        durations[phase].append(seconds)
-    moments = []
-    for phase, _ in zip(cycle(rng.sample(sorted(durations), len(durations))), range(count), strict=False):
-        (call,) = rng.choices(range(len(durations[phase])), durations[phase])
-        rank = 0 if phase == "saving" else rng.randrange(2)  # only the first saves
-        moments.append(Moment(rank, phase, call, rng.random() * durations[phase][call]))
-    return moments
+def draw_moment(phase: str, durations: Sequence[float], rng: random.Random) -> Moment:
+    """A call of the phase is drawn by its duration in the unbroken run, and then a time within it."""
+    (call,) = rng.choices(range(len(durations)), durations)
+    rank = 0 if phase == "saving" else rng.randrange(2)  # only the first saves
+    return Moment(rank, phase, call, rng.random() * durations[call])
 
 
 def check(method: str, kills: int, seed: int, folder: Path) -> dict[str, Any]:
@@ -74,11 +66,23 @@ def check(method: str, kills: int, seed: int, folder: Path) -> dict[str, Any]:
     if launch(2, arguments(method, folder), log, partial(watch, folder / "trace")) != [0, 0]:
         sys.exit(f"error: the unbroken run failed:\n{log.read_text()}")
     wanted, landed, faults = outcome(folder / "run"), Counter[str](), []
-    for moment in draw_moments(folder / "trace", kills, random.Random(f"{seed} {method}")):
+    durations, rng = defaultdict(list), random.Random(f"{seed} {method}")
+    for phase, seconds in map(json.loads, (folder / "trace").read_text().splitlines()):
+        durations[phase].append(seconds)
+    for _ in range(3 * kills + 3):  # a run can end before its moment comes
+        if landed.total() == kills:
+            break
+        aim = min(rng.sample(sorted(durations), len(durations)), key=landed.__getitem__)  # the least hit so far
+        moment = draw_moment(aim, durations[aim], rng)
         (trial := folder / "trial").mkdir()
         command, log = arguments(method, trial), trial / "log.txt"
         codes = launch(2, command, log, partial(watch, trial / "landed", moment))
-        phase = (trial / "landed").read_text() if codes[moment.rank] == -signal.SIGKILL else "missed"
+        if codes == [0, 0]:
+            shutil.rmtree(trial)
+            continue
+        if not (trial / "landed").exists():
+            sys.exit(f"error: a run failed before it was killed:\n{log.read_text()}")
+        phase = (trial / "landed").read_text()
         if launch(2, command, log) != [0, 0]:
             fault = f"the restart failed:\n{log.read_text()[-3000:]}"
         else:
@@ -87,6 +91,8 @@ def check(method: str, kills: int, seed: int, folder: Path) -> dict[str, Any]:
         landed[phase] += 1
         faults += [f"{moment}: {fault}"] if fault else []
         shutil.rmtree(trial)
+    if landed.total() < kills or (kills >= 4 * len(durations) and durations.keys() - landed.keys()):
+        faults.append("too few kills landed, or none in some phase")
     return {"kills": dict(landed), "faults": faults}
 
 

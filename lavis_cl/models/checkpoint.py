@@ -86,16 +86,19 @@ class Checkpoint:
         if changed:
             raise UserError(f"{self.folder} was trained with other settings: {'; '.join(changed)}")
 
-    def restore(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-        """Fills `tensors` in place, and returns the method's state. The file must have just these names and shapes."""
+    def read_tensors(self) -> dict[str, Tensor]:
         path = self.folder / TENSORS
         try:
             data = path.read_bytes()
             if hashlib.sha256(data).hexdigest() != self.about["tensors_sha256"]:
                 raise UserError(f"{path} is damaged or was edited: it differs from its checksum")
-            stored = load(data)
+            return load(data)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}") from None
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+        """Fills `tensors` in place, and returns the method's state. The file must have just these names and shapes."""
+        path, stored = self.folder / TENSORS, self.read_tensors()
         in_state = {_STATE + key: key for key in self.about.get("state_tensors", ())}
         if missing := sorted({*tensors, *in_state} - stored.keys()):
             raise UserError(f"{path} lacks {len(missing)} of the model's tensors, such as {missing[0]}")

@@ -22,6 +22,7 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> dict[str, Any]:
     results |= tally(stages, results)
     for stage, predictions in stages.items():
         copy.write_predictions(stage, predictions)
+    results["stages_sha256"] = {stage: copy.predictions_sha256(stage) for stage in stages}
     if (run.path / "thumbnails").is_dir():
         shutil.copytree(run.path / "thumbnails", out / "thumbnails", dirs_exist_ok=True)
     for path in run.path.glob("evaluations/*/results.json"):  # the report takes experts from these

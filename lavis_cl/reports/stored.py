@@ -1,5 +1,6 @@
 """The results and predictions in the folder of a run or an evaluation."""
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -65,6 +66,9 @@ class StoredRun:
         if len(predictions) != expected:
             raise UserError(f"{path} is damaged: it has {len(predictions)} predictions, and had {expected}")
         return predictions
+
+    def predictions_sha256(self, stage: str) -> str:
+        return hashlib.sha256(self.predictions_file(stage).read_bytes()).hexdigest()
 
     def write_results(self, results: dict[str, Any]) -> None:
         write_json(self.results_file, {"format_version": FORMAT_VERSION} | results)

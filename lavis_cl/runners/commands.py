@@ -48,8 +48,11 @@ def training_data(config: ContinualConfig) -> Benchmark:
 
 @contextmanager
 def training_runner(config: ContinualConfig, benchmark: Benchmark) -> Iterator[RunnerContinual]:
-    with RunFolder(config.output_dir).in_use(), _runner(config, benchmark) as runner:
-        yield runner
+    with RunFolder(config.output_dir).in_use():
+        check_output_folder(config)  # again: another run may have come and gone while the shards were built
+        RunFolder(config.output_dir).check_data(data_checksums(benchmark))
+        with _runner(config, benchmark) as runner:
+            yield runner
 
 
 def evaluate(config: ContinualConfig) -> dict[str, Any]:
@@ -58,6 +61,7 @@ def evaluate(config: ContinualConfig) -> dict[str, Any]:
         raise UserError("model.checkpoint is not set; add --options model.checkpoint=RUN_FOLDER")
     checkpoint, builder = Checkpoint.find(Path(config.model_cfg.checkpoint).expanduser()), config.builder
     checkpoint.check_settings(config.model.as_section())
+    checkpoint.read_tensors()  # so that damage shows before the zero-shot pass
     _check_fair(checkpoint, builder.about(config.run.eval_split), builder.key)
     if unlearned := [task for task in builder.tasks if task not in checkpoint.tasks]:
         if unlearned == builder.tasks:

@@ -31,7 +31,6 @@ from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.scoring import Scoring
 from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import Stages, by_object_group
-from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.runners.training import Training
 from lavis_cl.seeds import seed_everything, stable_hash
@@ -77,12 +76,12 @@ class RunnerContinual(RunnerBase):
 
     def train(self) -> dict[str, Any]:
         """Runs whatever the output folder does not hold yet, and returns the results."""
-        stored, checkpoint = self.folder.read_results(), Checkpoint.latest(self.output_dir)
-        barrier()  # all ranks have seen the same folder before one writes to it
+        stored = self.folder.read_results()
         scoring = self._scoring(self.folder, stored or self.about | {"training": []})
+        barrier()  # all ranks have seen the same results before one writes to them
         results = scoring.results
         if stored:
-            self._resume(results, checkpoint)
+            self._resume(scoring)
         else:  # no results.json vouches for the settings yet, so the folder's name does
             with located("scoring the bare backbone"):
                 self._score_zero_shot(scoring, Journal(self._enter(f"zero_shot_{_short_hash(self.about)}")))
@@ -143,16 +142,27 @@ class RunnerContinual(RunnerBase):
         row = scoring.results["zero_shot"]
         logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(row), row)
 
-    def _resume(self, results: dict[str, Any], checkpoint: Checkpoint | None) -> None:
+    def _resume(self, scoring: Scoring) -> None:
+        results = scoring.results
         if results["backbone"] != self.about["backbone"]:
             raise UserError(f"{self.output_dir} holds a run with other backbone weights or another precision")
-        learned, scored = len(checkpoint.about["run"]["training"]) if checkpoint else 0, len(results["matrix"])
         if results["complete"]:
             logger.info("%s holds the finished run.", self.output_dir)
-        elif learned not in (scored, scored + 1):
+            return
+        try:
+            if checkpoint := Checkpoint.latest(self.output_dir):
+                self.model.load_checkpoint(checkpoint.folder)
+        except UserError as error:
+            raise UserError(f"{error}; delete that checkpoint's folder to go back to the one before") from None
+        learned, scored = len(checkpoint.about["run"]["training"]) if checkpoint else 0, len(results["matrix"])
+        if learned > scored + 1:
             raise UserError(f"cannot resume {self.output_dir}: {scored} tasks are scored, but {learned} are saved")
-        elif checkpoint:
-            self.model.load_checkpoint(checkpoint.folder)
+        if learned < scored:
+            logger.warning(
+                "%d tasks were scored, but only %d are saved; the others are learned again.", scored, learned
+            )
+            scoring.go_back(learned)
+        if checkpoint:
             results["training"] += checkpoint.about["run"]["training"][len(results["training"]) :]
             last = results["training"][-1]
             logger.info("Resuming after task %d of %d.", len(checkpoint.tasks), len(self.tasks))
@@ -183,17 +193,16 @@ class RunnerContinual(RunnerBase):
         if self.datasets.about["object_groups"] and len(lesson) == 1:  # what mixes tasks mixes their groups too
             stages = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
 
-        with deferring_signals() as stop:
-            entry |= Training(self.model, current, self.sources["train"], self.run, curves, snapshots, stop).run(stages)
-            with located(f"finishing task '{name}'"):
-                seed_everything(self.run.seed, "end", index)
-                report = self._finish(current)
-                entry["trainable_parameters"] += current.fitted_parameters
-                entry |= {"samples": len(records), "router_parameters": current.fitted_parameters}
-                entry |= {"seconds": round(time.monotonic() - started, 1), "kept_bytes": self.model.kept_bytes()}
-                results["training"].append(entry | report)
-                if is_main_process():
-                    self._save(results)
+        entry |= Training(self.model, current, self.sources["train"], self.run, curves, snapshots).run(stages)
+        with located(f"finishing task '{name}'"):
+            seed_everything(self.run.seed, "end", index)
+            report = self._finish(current)
+            entry["trainable_parameters"] += current.fitted_parameters
+            entry |= {"samples": len(records), "router_parameters": current.fitted_parameters}
+            entry |= {"seconds": round(time.monotonic() - started, 1), "kept_bytes": self.model.kept_bytes()}
+            results["training"].append(entry | report)
+            if is_main_process():
+                self._save(results)
         for part in shards:
             part.release()
         logger.info(

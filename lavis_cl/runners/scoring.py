@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from lavis.common.dist_utils import is_main_process
 
 from lavis_cl.datasets.base import COMPOSITIONAL, Benchmark
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
+from lavis_cl.errors import UserError
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
@@ -18,7 +20,7 @@ from lavis_cl.runners.devices import gather
 from lavis_cl.runners.journal import Journal
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.settings import RunSettings
-from lavis_cl.seeds import stable_hash
+from lavis_cl.seeds import seed_everything, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
 WRONG_ANSWERS_PER_TASK = 4
@@ -51,6 +53,11 @@ class Scoring:
         self._compositional = benchmark.splits.get(COMPOSITIONAL, {})
         self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
         self._journal: Journal | None = None
+        for stage in self._stages:
+            if folder.predictions_sha256(stage) != results["stages_sha256"][stage]:
+                raise UserError(
+                    f"{folder.predictions_file(stage)} is damaged or was edited: it differs from its checksum"
+                )
 
     def zero_shot(self, journal: Journal | None = None) -> None:
         self._journal = journal
@@ -73,10 +80,18 @@ class Scoring:
             self.results["wrong_answers"] = self._wrong_answers(self._stages[stage])
         self._publish()
 
+    def go_back(self, rows: int) -> None:
+        """Forgets all but the first `rows` rows of the matrix."""
+        for stage in [*filter(tally.is_row, self._stages)][rows:]:
+            del self._stages[stage]
+        del self.results["training"][rows:]
+        self._publish()
+
     def _predict(
         self, stage: str, shards: Mapping[str, ShardSet], shuffled: bool = False, expert: int | None = None
     ) -> None:
         """Answers what no earlier stage has answered. Tasks share batches, unless each has images of its own."""
+        seed_everything(self._run.seed, "score", stage)
         is_plain = not shuffled and shards is not self._compositional
         predictions = []
         for parts in [list(shards.values())] if is_plain else [[part] for part in shards.values()]:
@@ -87,6 +102,8 @@ class Scoring:
         if predictions:
             self._stages[stage] = tally.score_stage(stage, predictions, self.results)
             self._folder.write_predictions(stage, self._stages[stage])
+            if is_main_process():
+                self.results.setdefault("stages_sha256", {})[stage] = self._folder.predictions_sha256(stage)
 
     def _answer(
         self,

@@ -24,7 +24,7 @@ from lavis_cl.runners.optimization import Objective, Schedule, build_optimizer
 from lavis_cl.runners.settings import RunSettings
 from lavis_cl.runners.snapshots import Position, Snapshots
 from lavis_cl.runners.steps import Stages, plan_epoch
-from lavis_cl.runners.stopping import StopRequest
+from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.seeds import seed_everything, seeded, stable_hash
 
@@ -40,10 +40,9 @@ class Training:
         run: RunSettings,
         curves: Curves,
         snapshots: Snapshots,
-        stop: StopRequest,
     ) -> None:
         self._model, self._task, self._source, self._run = model, task, source, run
-        self._curves, self._snapshots, self._stop = curves, snapshots, stop
+        self._curves, self._snapshots = curves, snapshots
 
     def run(self, stages: Stages) -> dict[str, Any]:
         """Returns figures for the results."""
@@ -53,7 +52,8 @@ class Training:
         self._epoch_steps, self._steps = epochs, sum(epochs)
         at.epoch_totals = at.epoch_totals or [0.0] * len(epochs)
         self._model.train()
-        with progress(total=self._steps, desc=f"{self._task.name}: training", initial=at.steps) as self._bar:
+        self._bar = progress(total=self._steps, desc=f"{self._task.name}: training", initial=at.steps)
+        with self._bar, deferring_signals() as self._stop:
             done = [self._stage(index, group, records) for index, (group, records) in enumerate(stages.items())]
         self._model.eval()
         return {
@@ -121,7 +121,7 @@ class Training:
         self._curves.after_step(means, optimizer.param_groups[0]["lr"])
         self._bar.set_postfix(loss=f"{sum(means.values()):.3f}", refresh=False)
         self._bar.update()
-        if any(dues) or any(signals):
+        if any(dues) or any(signals) or at.steps == self._steps:  # `end_task` can take long
             self._curves.flush()
             self._snapshots.save(at, optimizer)
         if number := max(signals):

@@ -5,6 +5,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import BlipVisionConfig, BlipVisionModel
 
+from lavis_cl.backbones.blip_vqa import _read
 from tests.lavis_models import build, randomize
 
 QUESTIONS = ["why?", "what color is the thing at the top?", "is there a circle?"]
@@ -47,7 +48,9 @@ def test_a_hugging_face_folder_loads_and_sees_as_transformers_does(small_blip, t
         weights | {f"vision_model.{k}": v for k, v in vision.state_dict().items()}, tmp_path / "model.safetensors"
     )
     pixels = torch.randn(2, 3, 32, 32)
-    ours = build(section, pretrained=str(tmp_path)).encode_images(pixels)
+    model = build(section, pretrained=str(tmp_path))
+    assert _read(str(tmp_path)).keys() <= model.backbone.state_dict().keys()  # none is left over
+    ours = model.encode_images(pixels)
     torch.testing.assert_close(ours, vision(pixels).last_hidden_state, atol=1e-3, rtol=1e-3)
 
 

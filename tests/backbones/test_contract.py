@@ -1,5 +1,7 @@
 """What must hold for every backbone."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 
@@ -134,3 +136,12 @@ def test_answers_that_cannot_be_written_are_found(model):
 
 def test_lowercase_cleaning_keeps_punctuation(section):
     assert build(section, question_cleaning="lowercase").backbone.clean_question("Is it 2.5 m?") == "is it 2.5 m?"
+
+
+def test_local_weights_need_neither_the_network_nor_a_cache(section):
+    with (
+        patch("socket.socket.connect", side_effect=AssertionError),
+        patch("transformers.utils.hub.hf_hub_download", side_effect=AssertionError),
+        patch("lavis_cl.backbones.blip_vqa.hf_hub_download", side_effect=AssertionError),
+    ):
+        assert build(section).backbone.fingerprint

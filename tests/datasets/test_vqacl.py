@@ -155,6 +155,17 @@ def test_the_official_partitions_give_the_published_counts(real_data, capsys):
     assert {task: rows[task] for task in expected} == {task: [str(n)] * 2 for task, n in expected.items()}
 
 
+def test_prepare_prints_our_counts_beside_the_published_ones(tmp_path, capsys):
+    write_vqa(tmp_path, [(n, split, "why", "Why?", ["rain"] * 10) for n, split in enumerate(["train", "test"])])
+    options = [f"datasets.vqacl.{o}" for o in (f"root={tmp_path}", "image_filter=false", "task_order=[causal]")]
+    project = CHECKOUT / "projects/vqacl/blip2_flant5xl.yaml"
+    assert main(["prepare", "--cfg-path", str(project), "--counts-only", "--options", *options]) == 0
+    assert {cells[0]: cells[-2:] for cells in map(str.split, capsys.readouterr().out.splitlines())}["causal"] == [
+        "1",
+        "200",
+    ]
+
+
 def test_coco_gqa_is_every_gqa_question_about_a_test_image(tmp_path):
     write_vqa(tmp_path, ROWS)
     links = [{"image_id": 40, "coco_id": 4}, {"id": 10, "coco_id": 1}, {"image_id": 4, "coco_id": None}]

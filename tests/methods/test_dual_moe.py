@@ -95,10 +95,9 @@ def test_a_batch_that_mixes_experts_answers_as_its_questions_do_alone(model):
 def test_a_run_needs_no_training_shards_of_finished_tasks(tmp_path, finished_run):
     learn = RunnerContinual._learn
 
-    def learn_then_delete(self, lesson, curves):
-        report = learn(self, lesson, curves)
+    def learn_then_delete(self, lesson, *arguments):
+        learn(self, lesson, *arguments)
         shutil.rmtree(self.datasets.splits["train"][lesson[0]].folder)
-        return report
 
     with patch.object(RunnerContinual, "_learn", learn_then_delete):
         train(tmp_path / "run", f"datasets.scenes.cache_dir={tmp_path}", "run.feature_cache_gb=0")

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
 from lavis_cl.errors import UserError
-from lavis_cl.methods import Loss
+from lavis_cl.methods import Loss, Vanilla
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.metrics.continual import summarize
@@ -211,3 +211,15 @@ def test_a_gpu_run_in_mixed_precision_learns(tmp_path):
     outcome = train(tmp_path, "run.device=cuda", "run.precision=auto", "run.max_epoch=5")
     losses = outcome["training"][0]["epoch_losses"]
     assert outcome["complete"] and losses[-1] < losses[0]
+
+
+def test_each_epoch_has_every_sample_once_in_another_order(tmp_path):
+    with patch.object(Vanilla, "loss", autospec=True, side_effect=Vanilla.loss) as loss:
+        train(tmp_path, *ONE_TASK, "run.max_epoch=2")
+    ids = [record.id for call in loss.call_args_list for record in call.args[1].records]
+    assert ids[:25] != ids[25:] and sorted(ids[:25]) == sorted(ids[25:]) == sorted(set(ids))
+
+
+def test_results_name_the_backbones_weights(finished_run):
+    backbone = results(finished_run)["backbone"]
+    assert backbone["weights"]["pretrained"].endswith("qformer.safetensors") and len(backbone["fingerprint"]) == 40

@@ -45,12 +45,16 @@ def test_nccl(tmp_path):
 
 
 FAILS_ONCE = """
-import os, pathlib, sys
+import os, pathlib, sys, time
 from lavis_cl.cli import main
 from tests.sabotage import at_step
 
+mark = pathlib.Path(__file__).with_name("failed")
+if mark.exists() and os.environ["RANK"] == "0":
+    time.sleep(2)  # so that the other rank finds the first attempt's entries in the launcher's store
+
 def fail():
-    if not (mark := pathlib.Path(__file__).with_name("failed")).exists():
+    if not mark.exists():
         mark.touch()
         raise OSError("the node broke")
 

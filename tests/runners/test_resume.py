@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from lavis_cl.backbones.base import Backbone, Generation
 from lavis_cl.cli import main
 from lavis_cl.errors import Stopped, UserError
+from lavis_cl.methods import Vanilla
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.runners import commands
 from lavis_cl.runners.journal import Journal
@@ -189,3 +190,40 @@ def test_a_journal_gives_back_exactly_what_it_got(tmp_path_factory, value):
     journal.add(1, [[torch.zeros(1)]])  # not stored, and so computed again
     assert repr(Journal(folder).begin_pass("first", [])) == repr([[value]])
     assert Journal(folder).begin_pass("another", []) == []
+
+
+def test_a_damaged_checkpoint_can_be_deleted_to_go_back_a_task(stopped, finished_run, caplog):
+    (stopped / "checkpoints/task_01/tensors.safetensors").write_bytes(b"")
+    with pytest.raises(UserError, match=r"task_01/tensors\.safetensors is damaged.*go back"):
+        train(stopped)
+    shutil.rmtree(stopped / "checkpoints/task_01")
+    train(stopped)
+    assert "learned again" in caplog.text
+    assert_same_run(stopped, finished_run)
+
+
+def test_altered_predictions_are_not_built_on(stopped):
+    file = stopped / "predictions/task_01.jsonl"
+    file.write_text(file.read_text().replace('"prediction": "', '"prediction": "x', 1))
+    with pytest.raises(UserError, match=r"task_01\.jsonl is damaged"):
+        train(stopped)
+
+
+def test_a_run_that_came_and_went_while_the_shards_were_built_is_not_taken_over(interrupted, tmp_path):
+    benchmark = commands.training_data(settings := config(tmp_path, "run.seed=1"))
+    shutil.copytree(interrupted, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(UserError, match="other settings"), commands.training_runner(settings, benchmark):
+        pass
+
+
+def test_a_stop_after_the_last_step_or_in_scoring_with_a_random_transform_loses_nothing(tmp_path):
+    settings = ["model.method.name=vanilla", "datasets.scenes.task_order=[shape]", "run.init_lr=1e-4"]
+    settings += ["datasets.scenes.vis_processor.eval.name=blip_image_train"]
+    train(tmp_path / "whole", *settings)
+    with patch.object(Vanilla, "end_task", side_effect=MemoryError), pytest.raises(MemoryError):
+        train(tmp_path / "run", *settings)
+    with patch.object(Vanilla, "loss", side_effect=AssertionError):
+        with patch.object(Vanilla, "answer", side_effect=MemoryError), pytest.raises(MemoryError):
+            train(tmp_path / "run", *settings)
+        train(tmp_path / "run", *settings)
+    assert_same_run(tmp_path / "run", tmp_path / "whole", tasks=1)
