@@ -36,13 +36,16 @@ def relabelled(batch: Batch, task: str) -> Batch:
 
 
 def probe(runner: RunnerContinual, batches: Sequence[Batch] = ()) -> Probe:
-    generate = runner.model.backbone.generate
+    backbone, generate = runner.model.backbone, runner.model.backbone.generate
     generated: list[Generation] = []
 
     def recording(*arguments: Any, **keywords: Any) -> list[Generation]:
         generated.extend(found := generate(*arguments, **keywords))
         return found
 
-    with patch.object(runner.model.backbone, "generate", recording):
+    def write(*arguments: Any, **keywords: Any) -> list[str]:
+        return [one.text for one in recording(*arguments, **keywords)]
+
+    with patch.multiple(backbone, generate=recording, write=write):
         lines = [p for batch in batches or [all_questions(runner)] for p in runner.task.valid_step(runner.model, batch)]
     return Probe({p.id: (p.prediction, p.expert) for p in lines}, sorted(one.log_prob for one in generated))

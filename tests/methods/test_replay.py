@@ -153,9 +153,9 @@ def test_vqacl_answers_with_the_nearest_prototypes_appended(lab):
     lab = lab("vqacl")
     both = lab.learn() + lab.learn()
     lab.method.visual_prototypes[[4, 9]] = torch.tensor(halves(lab, both)[1][:2]).float()
-    with patch.object(lab.backbone, "generate", wraps=lab.backbone.generate) as generate:
+    with patch.object(lab.backbone, "write", wraps=lab.backbone.write) as write:
         lab.model.answer(both.features, both.questions)
-    fused = generate.call_args.args[0]
+    fused = write.call_args.args[0]
     tables = array(lab.method.question_prototypes), array(lab.method.visual_prototypes[[4, 9]])
     for position, pooled, table in zip((-2, -1), halves(lab, both), tables, strict=True):
         nearest = (np.tanh(pooled) @ np.tanh(table).T / norm(np.tanh(table), axis=1)).argmax(1)

@@ -7,7 +7,7 @@ import pytest
 from lavis_cl.errors import UserError
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.reports.text import format_results
-from lavis_cl.runners import commands, optimization
+from lavis_cl.runners import commands, training
 from lavis_cl.runners.config import ContinualConfig
 from tests.made_up_files import gqa_entry, write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT, predictions
@@ -39,7 +39,7 @@ def test_object_groups_are_learned_in_turn_and_the_novel_one_in_the_first_task_o
     options = (*GROUPED, "datasets.vqacl.object_groups=true", "datasets.vqacl.novel_group=5")
     with (
         patch.object(DualMoE, "loss", autospec=True, side_effect=DualMoE.loss) as loss,
-        patch.object(optimization, "build_optimizer", wraps=optimization.build_optimizer) as optimizers,
+        patch.object(training, "build_optimizer", wraps=training.build_optimizer) as optimizers,
     ):
         outcome = commands.train(config("vqacl", vqa, *options))
     first, second = (task["object_groups"] for task in outcome["training"])

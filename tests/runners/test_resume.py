@@ -170,7 +170,9 @@ def test_an_exception_names_task_and_step_and_keeps_its_type(tmp_path, caplog):
     assert "task 'count', step 2: KeyError: 'slip'" in (tmp_path / "log.txt").read_text()
 
 
-def test_a_signal_that_comes_too_late_for_a_step_is_not_lost():
+def test_a_signal_that_comes_too_late_for_a_step_is_not_lost(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore SIGINT
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     reached = False
     with pytest.raises(KeyboardInterrupt), deferring_signals():
         interrupt()
