@@ -20,6 +20,12 @@ def pytest_addoption(parser):
     parser.addoption("--full-size", action="store_true", help="also run the tests marked full_size")
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files start first, so that neither process ends alone."""
+    longest = ("tests/methods/test_contract.py", "tests/test_quickstart.py", "tests/runners/")
+    items.sort(key=lambda item: not item.nodeid.startswith(longest))
+
+
 def pytest_runtest_setup(item):
     available = {
         "gpu": torch.cuda.is_available,

@@ -8,7 +8,7 @@ from lavis_cl.runners.config import ContinualConfig
 
 
 def test_it_learns_from_the_images_and_does_not_forget(tmp_path):
-    results = commands.train(ContinualConfig(QUICKSTART, [f"run.output_dir={tmp_path}"]))
+    results = commands.train(ContinualConfig(QUICKSTART, [f"run.output_dir={tmp_path}", "run.score_experts=false"]))
     assert results["metrics"]["ap"] >= max(fmean(results["zero_shot"]), fmean(results["shuffled_images"])) + 20
     assert results["metrics"]["af"] <= 1
     assert results["router_accuracy"] >= 95

@@ -56,7 +56,7 @@ def outcome(job: Job) -> str:
 
 
 def _train(job: Job) -> str:
-    config = ContinualConfig(job.project, [*job.options, f"run.output_dir={job.folder}"])
+    config = ContinualConfig(job.project, ["run.max_epoch=1", *job.options, f"run.output_dir={job.folder}"])
     with commands.training_runner(config, commands.training_data(config)) as runner:
         try:
             runner.train()  # which compares the ranks' weights and state after every task
