@@ -82,6 +82,11 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     return content
 
 
+def require_checksum(path: Path, found: str, recorded: str | None) -> None:
+    if found != recorded:
+        raise UserError(f"{path} is damaged or was edited: it differs from its checksum")
+
+
 def _checksum(content: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content).encode()).hexdigest()
 
@@ -93,6 +98,6 @@ def write_sealed(path: Path, content: dict[str, Any]) -> None:
 
 def read_sealed(path: Path, newest: int) -> dict[str, Any]:
     content = read_versioned(path, newest)
-    if content.pop(_SEAL, None) != _checksum(content):
-        raise UserError(f"{path} is damaged or was edited: it differs from its checksum")
+    recorded = content.pop(_SEAL, None)
+    require_checksum(path, _checksum(content), recorded)
     return content

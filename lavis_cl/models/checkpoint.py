@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_sealed, replacing, write_sealed
+from lavis_cl.files import read_sealed, replacing, require_checksum, write_sealed
 from lavis_cl.settings import differences
 
 FORMAT_VERSION = 1
@@ -90,8 +90,7 @@ class Checkpoint:
         path = self.folder / TENSORS
         try:
             data = path.read_bytes()
-            if hashlib.sha256(data).hexdigest() != self.about["tensors_sha256"]:
-                raise UserError(f"{path} is damaged or was edited: it differs from its checksum")
+            require_checksum(path, hashlib.sha256(data).hexdigest(), self.about["tensors_sha256"])
             return load(data)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}") from None

@@ -11,7 +11,7 @@ from lavis.common.dist_utils import is_main_process
 from lavis_cl.datasets.base import COMPOSITIONAL, Benchmark
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
-from lavis_cl.errors import UserError
+from lavis_cl.files import require_checksum
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
@@ -54,10 +54,8 @@ class Scoring:
         self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
         self._journal: Journal | None = None
         for stage in self._stages:
-            if folder.predictions_sha256(stage) != results["stages_sha256"][stage]:
-                raise UserError(
-                    f"{folder.predictions_file(stage)} is damaged or was edited: it differs from its checksum"
-                )
+            recorded = results["stages_sha256"][stage]
+            require_checksum(folder.predictions_file(stage), folder.predictions_sha256(stage), recorded)
 
     def zero_shot(self, journal: Journal | None = None) -> None:
         self._journal = journal

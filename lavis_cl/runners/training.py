@@ -3,7 +3,6 @@
 import hashlib
 import math
 import signal
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -132,7 +131,7 @@ class Training:
         self, objective: Objective, optimizer: torch.optim.Optimizer, batches: Sequence[tuple[Batch, float]]
     ) -> tuple[dict[str, float], list[Any]]:
         """Takes the method's updates. Returns this rank's terms of the loss, and its notes."""
-        terms: dict[str, float] = defaultdict(float)
+        terms: dict[str, float] = {}
         notes = []
         for update in range(len(self._model.method.updates())):
             its_terms, its_notes = objective.backward(batches, update)
