@@ -108,6 +108,20 @@ class TokenLogits:
         losses = F.cross_entropy(self.logits.float().flatten(0, 1), self.targets.flatten(), reduction="none")
         return masked_mean(losses.view_as(self.mask), self.mask)
 
+    def split(self, sizes: list[int]) -> list["TokenLogits"]:
+        parts = (tensor.split(sizes) for tensor in (self.logits, self.targets, self.mask))
+        return [TokenLogits(*part) for part in zip(*parts, strict=True)]
+
+
+@dataclass
+class Exercise:
+    """What one adapter should write."""
+
+    adapter: str
+    features: Tensor
+    prompts: Sequence[str]
+    targets: Sequence[str]
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -175,7 +189,7 @@ class Backbone(nn.Module, ABC):
         """Ids and mask, (batch, positions), of what the decoder should write, with no start token."""
 
     @abstractmethod
-    def _logits(self, fused: Fused, targets: Tensor) -> Tensor:
+    def _logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
         """(batch, positions, vocabulary): position k predicts `targets[:, k]` from the tokens before it."""
 
     @abstractmethod
@@ -194,7 +208,15 @@ class Backbone(nn.Module, ABC):
 
     def decode_tokens(self, fused: Fused, targets: Tensor, mask: Tensor) -> TokenLogits:
         """`decode` for the `targets` and `mask` of other `TokenLogits`."""
-        return TokenLogits(self._logits(fused, targets), targets, mask)
+        return TokenLogits(self._logits(fused, targets, mask), targets, mask)
+
+    def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
+        """`fuse` and `decode` for each. A backbone may share work between them."""
+        found = []
+        for exercise in exercises:
+            with self.adapters.use(exercise.adapter):
+                found.append(self.decode(self.fuse(exercise.features, exercise.prompts), exercise.targets))
+        return found
 
     @torch.no_grad()
     def search(self, fused: Fused, decoding: Decoding) -> TokenLogits:

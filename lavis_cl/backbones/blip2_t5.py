@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from transformers import T5TokenizerFast
 from transformers.modeling_outputs import BaseModelOutput
 
-from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones import t5_passes
+from lavis_cl.backbones.base import Backbone, BackboneSettings, Exercise, Fused, TokenLogits
 from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import load_weights, locate, read_weights, reading
 from lavis_cl.errors import UserError
@@ -173,19 +174,24 @@ class Blip2T5Backbone(Backbone):
         ids, mask = self.tokenize(prompts)
         embeddings = torch.cat([visual, self.token_embeddings(ids)], dim=1)
         mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)
-        states = self.t5_model.encoder(inputs_embeds=embeddings, attention_mask=mask).last_hidden_state
-        return Fused(states, mask, visual_positions=visual.shape[1])
+        return Fused(t5_passes.encode(self.t5_model.encoder, embeddings, mask), mask, visual_positions=visual.shape[1])
+
+    def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
+        """T5 has no adapter, so one pass of it serves them all."""
+        queries = []
+        for exercise in exercises:
+            with self.adapters.use(exercise.adapter):
+                queries.append(self.query(exercise.features))
+        fused = self.read(self.t5_proj(torch.cat(queries)), [p for exercise in exercises for p in exercise.prompts])
+        found = self.decode(fused, [target for exercise in exercises for target in exercise.targets])
+        return found.split([len(exercise.targets) for exercise in exercises])
 
     def _target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         return self.tokenize(texts)
 
-    def _logits(self, fused: Fused, targets: Tensor) -> Tensor:
-        return self.t5_model(
-            encoder_outputs=BaseModelOutput(fused.states),
-            attention_mask=fused.mask,
-            decoder_input_ids=self.t5_model.prepare_decoder_input_ids_from_labels(targets),
-            use_cache=False,
-        ).logits
+    def _logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+        inputs = self.t5_model.prepare_decoder_input_ids_from_labels(targets)
+        return t5_passes.decode(self.t5_model, inputs, mask, fused.states, fused.mask)
 
     def _search(self, fused: Fused, **options: Any) -> Tensor:
         attentions = (block.layer[1] for block in self.t5_model.decoder.block)

@@ -136,7 +136,7 @@ class BlipVQABackbone(Backbone):
     def _start_tokens(self, fused: Fused) -> Tensor:
         return torch.full((len(fused.states), 1), self.tokenizer.bos_token_id, device=self.device)
 
-    def _logits(self, fused: Fused, targets: Tensor) -> Tensor:
+    def _logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
         inputs = torch.cat([self._start_tokens(fused), targets[:, :-1]], dim=1)
         return self.text_decoder(
             inputs, encoder_hidden_states=fused.states, encoder_attention_mask=fused.mask, use_cache=False

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Decoding, Fused, Generation
+from lavis_cl.backbones.base import Backbone, Decoding, Exercise, Fused, Generation
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, TaskData, text_bytes
 from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
@@ -110,17 +110,18 @@ class DualMoE(Method):
         return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
 
     def loss(self, batch: Batch) -> Loss:
-        loss = Loss(answer=self.answer_loss(vqa(self.newest), batch))
-        real = batch[[row for row, record in enumerate(batch.records) if not record.generated]]
-        if not real:
-            return loss
-        targets = [self.backbone.clean_question(question) for question in real.questions]
-        if not self.backbone.writes_question_marks:
-            targets = [target.replace("?", "") for target in targets]
-        with self.backbone.adapters.use(vqg(self.newest)):
-            fused = self._fuse_answers(self.newest, real.features, [r.ranked_answers()[:3] for r in real.records])
-            # Fused samples count as 0. A mean over the real ones would vary with how ranks share out a step.
-            return loss + Loss(question=self.backbone.decode(fused, targets).cross_entropy().sum() / len(batch))
+        prompts = [*map(self.backbone.prompt, batch.questions)]
+        exercises = [Exercise(vqa(self.newest), batch.features, prompts, batch.targets)]
+        if real := batch[[row for row, record in enumerate(batch.records) if not record.generated]]:
+            prompts = self._writing_prompts(self.newest, [record.ranked_answers()[:3] for record in real.records])
+            targets = [self.backbone.clean_question(question) for question in real.questions]
+            if not self.backbone.writes_question_marks:
+                targets = [target.replace("?", "") for target in targets]
+            exercises.append(Exercise(vqg(self.newest), real.features, prompts, targets))
+        answers, *questions = self.backbone.decode_each(exercises)
+        loss = Loss(answer=batch.cross_entropy(answers).mean())
+        # Fused samples count as 0. A mean over the real ones would vary with how ranks share out a step.
+        return loss + Loss(question=questions[0].cross_entropy().sum() / len(batch)) if real else loss
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
         self.backbone.adapters.train_only()
@@ -147,9 +148,11 @@ class DualMoE(Method):
         answers = [answer for table in self.answer_tables for answer in table]
         return Kept(answers=text_bytes(answers), statistics=8 * len(answers))
 
+    def _writing_prompts(self, expert: int, answers: Sequence[Sequence[str]]) -> list[str]:
+        return [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]
+
     def _fuse_answers(self, expert: int, features: Tensor, answers: Sequence[Sequence[str]]) -> Fused:
-        prompts = [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]
-        return self.backbone.fuse(features, prompts)
+        return self.backbone.fuse(features, self._writing_prompts(expert, answers))
 
     def _write_questions(self, task: TaskData) -> list[tuple[list[Candidate], dict[str, int]]]:
         """Each earlier expert writes one question per training record, for an answer drawn from its table."""

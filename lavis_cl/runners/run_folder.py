@@ -95,7 +95,7 @@ class RunFolder(StoredRun):
     def write_thumbnail(self, image: StoredImage) -> str:
         """A small copy for the report. Returns its path within the folder."""
         name = f"thumbnails/{image.sha256[:16]}.jpg"
-        if is_main_process():
+        if is_main_process() and not (self.path / name).exists():
             picture = decode_image(image.read(), name)
             picture.thumbnail(THUMBNAIL_SIZE)
             with replacing(self.path / name) as temporary:

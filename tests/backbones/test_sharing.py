@@ -1,4 +1,4 @@
-"""The shortcuts in cross-attention change nothing beyond rounding, and do save the work."""
+"""The shortcuts that share work change nothing beyond rounding, and do save the work."""
 
 from unittest.mock import patch
 
@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from lavis_cl.backbones.base import Decoding
+from lavis_cl.backbones.base import Backbone, Decoding, Exercise
 from lavis_cl.backbones.sharing import RememberingLinear, beams_share_source
 from tests.lavis_models import build
 
@@ -82,3 +82,15 @@ def test_sharing_a_source_equals_copying_it_for_each_beam(samples, beams, positi
 def test_writing_without_confidences_gives_the_same_texts(backbone, features, beams):
     fused, decoding = backbone.fuse_questions(features, QUESTIONS), Decoding(num_beams=beams)
     assert backbone.write(fused, decoding) == [generation.text for generation in backbone.generate(fused, decoding)]
+
+
+def test_exercises_decoded_together_have_the_losses_and_gradients_of_separate_ones(backbone, features):
+    backbone.adapters.train_only("a", "b")
+    exercises = [Exercise("a", features, QUESTIONS, [*"1234"]), Exercise("b", features[:2], ["x", "y"], QUESTIONS[:2])]
+
+    def work(found):
+        losses = torch.cat([logits.cross_entropy() for logits in found])
+        return losses, torch.autograd.grad(losses.sum(), [p for p in backbone.parameters() if p.requires_grad])
+
+    together, apart = work(backbone.decode_each(exercises)), work(Backbone.decode_each(backbone, exercises))
+    torch.testing.assert_close(together, apart, atol=1e-4, rtol=1e-3)

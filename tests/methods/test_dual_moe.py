@@ -5,6 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch
 from lavis_cl.methods.dual_moe import DualMoE
@@ -50,7 +52,8 @@ def test_both_adapters_of_each_expert_learn(finished_run):
 
 
 def test_without_fusion_each_expert_equals_sequential_fine_tuning(tmp_path):
-    train(tmp_path / "moe", "model.lora.dropout=0", "model.method.fusion=false")
+    with patch.object(Blip2T5Backbone, "decode_each", Backbone.decode_each):  # which rounds as vanilla does
+        train(tmp_path / "moe", "model.lora.dropout=0", "model.method.fusion=false")
     train(tmp_path / "vanilla", "model.lora.dropout=0", "model.method.name=vanilla")
     experts = tensors(tmp_path / "moe", 3)
     for expert in range(3):
@@ -109,19 +112,16 @@ def test_prompts_and_targets(model):
     model.add_task("color")
     backbone, batch = model.backbone, Batch(model.encode_images(torch.randn(1, 3, 32, 32)), [RECORD])
     with (
-        patch.object(backbone, "fuse", wraps=backbone.fuse) as fuse,
-        patch.object(backbone, "decode", wraps=backbone.decode) as decode,
+        patch.object(backbone, "decode_each", wraps=backbone.decode_each) as decode,
+        patch.object(backbone, "tokenize", wraps=backbone.tokenize) as tokenize,
     ):
         model(batch)
         model.answer(batch.features, batch.questions)
-    trained, asked_to_write, tested = (call.args[1][0] for call in fuse.call_args_list)
+    (answering, writing), tested = decode.call_args.args[0], tokenize.call_args.args[0]
     is_blip2 = model.settings.arch == "blip2_t5_cl"
-    assert trained == tested == ("Question: what {is} it? Short answer:" if is_blip2 else "what {is} it?")
-    assert asked_to_write == "Generate a color question for the image where the possible answers are a, c, b"
-    assert [call.args[1] for call in decode.call_args_list] == [
-        ["a"],
-        ["what {is} it?" if is_blip2 else "what {is} it"],
-    ]
+    assert answering.prompts == tested == ["Question: what {is} it? Short answer:" if is_blip2 else "what {is} it?"]
+    assert writing.prompts == ["Generate a color question for the image where the possible answers are a, c, b"]
+    assert (answering.targets, writing.targets) == (["a"], ["what {is} it?" if is_blip2 else "what {is} it"])
 
 
 def test_generated_samples_teach_answering_and_not_question_writing(model):
