@@ -11,6 +11,8 @@ from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from lavis_cl.errors import UserError, unknown
 
 S = TypeVar("S")
+# Keys that stored runs may lack, with the values under which those ran.
+_LATER_KEYS = {"adapter_placement": "qformer", "router": "lstm", "ridge_penalty": 1e-3, "ridge_temperature": 0.1}
 
 
 class InvalidSetting(ValueError):
@@ -72,6 +74,15 @@ def parse_settings(schema: type[S], values: Any, section: str, other_keys: Seque
         raise UserError(f"{where}: {str(error).splitlines()[0]}") from None
     except InvalidSetting as error:
         raise UserError(f"{section}.{error}") from None
+
+
+def with_later_keys(stored: Mapping[str, Any], current: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored settings, with those keys of the current ones that did not exist when they were stored."""
+    filled = {key: value for key, value in _LATER_KEYS.items() if key in current} | dict(stored)
+    for key, value in stored.items():
+        if isinstance(value, Mapping) and isinstance(current.get(key), Mapping):
+            filled[key] = with_later_keys(value, current[key])
+    return filled
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

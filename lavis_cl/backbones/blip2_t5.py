@@ -26,11 +26,11 @@ from lavis_cl.backbones.base import Backbone, BackboneSettings, Exercise, Fused,
 from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import load_weights, locate, read_weights, reading
 from lavis_cl.errors import UserError
-from lavis_cl.settings import require
+from lavis_cl.settings import require, require_one_of
 
-_ADAPTED = re.compile(
-    r"Qformer\.bert\.encoder\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)_query\.dense)"
-)
+_IN_QFORMER = r"Qformer\.bert\.encoder\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)_query\.dense)"
+_IN_T5 = r"t5_model\..*\.(SelfAttention\.[qkv]|DenseReluDense\.w(i|i_0|i_1|o))"
+_PLACEMENTS = {"qformer": _IN_QFORMER, "language_model": _IN_T5, "both": f"{_IN_QFORMER}|{_IN_T5}"}
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Blip2T5Settings(BackboneSettings):
     vit_weights: str = MISSING
     t5_model: str = MISSING
     random_weights: bool = False
+    adapter_placement: str = "qformer"
     num_query_token: int = 32
     vit_config: dict[str, Any] = field(default_factory=dict)
     qformer_config: dict[str, Any] = field(default_factory=dict)
@@ -46,6 +47,7 @@ class Blip2T5Settings(BackboneSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_one_of(self, adapter_placement=_PLACEMENTS)
         self.check_sizes(
             vit_config=inspect.signature(eva_vit.VisionTransformer).parameters,
             qformer_config=Qformer.BertConfig().to_dict(),
@@ -75,6 +77,7 @@ class _CachingT5(T5ForConditionalGeneration):
 
 class Blip2T5Backbone(Backbone):
     Settings = Blip2T5Settings
+    settings: Blip2T5Settings
 
     def __init__(self, settings: Blip2T5Settings) -> None:
         super().__init__(settings)
@@ -146,9 +149,12 @@ class Blip2T5Backbone(Backbone):
         return {key: getattr(settings, key) for key in keys}
 
     def adapter_layers(self) -> list[str]:
-        return [name for name, _ in self.named_modules() if _ADAPTED.fullmatch(name)]
+        pattern = re.compile(_PLACEMENTS[self.settings.adapter_placement])
+        return [name for name, _ in self.named_modules() if pattern.fullmatch(name)]
 
     def feed_forward_layers(self) -> list[tuple[str, str]]:
+        if self.settings.adapter_placement != "qformer":
+            raise UserError("this method's adapters fit the Q-Former alone; leave model.adapter_placement out")
         stack = "Qformer.bert.encoder.layer"
         layers = (f"{stack}.{index}" for index, _ in self.get_submodule(stack).named_children())
         return [(f"{layer}.intermediate_query.dense", f"{layer}.output_query.dense") for layer in layers]
@@ -177,7 +183,9 @@ class Blip2T5Backbone(Backbone):
         return Fused(t5_passes.encode(self.t5_model.encoder, embeddings, mask), mask, visual_positions=visual.shape[1])
 
     def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
-        """T5 has no adapter, so one pass of it serves them all."""
+        """Where T5 has no adapter, one pass of it serves them all."""
+        if self.settings.adapter_placement != "qformer":
+            return super().decode_each(exercises)
         queries = []
         for exercise in exercises:
             with self.adapters.use(exercise.adapter):

@@ -42,7 +42,7 @@ class CLMoESettings:
 
 
 class _Layer(nn.Module):
-    gate: Tensor  # (batch, positions, experts), of the latest call
+    gate: Tensor  # (..., experts), per token of the latest call
 
     def __init__(self, inputs: int, outputs: int, settings: CLMoESettings) -> None:
         super().__init__()
@@ -120,7 +120,7 @@ class CLMoE(Method):
         for row in range(len(batch)):
             with self._adapted():
                 self.predict(None, batch[[row]])
-            means.append(torch.stack([layer.gate.mean((0, 1)) for layer in self.layers]).cpu())
+            means.append(torch.stack([layer.gate.flatten(0, -2).mean(0) for layer in self.layers]).cpu())
         return means
 
     def _shares_to_keep(self) -> Tensor:

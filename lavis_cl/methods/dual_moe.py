@@ -7,7 +7,7 @@ the new expert. docs/methods.md lists what the paper leaves open and how it is s
 import logging
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice
@@ -19,9 +19,10 @@ from lavis_cl.backbones.base import Backbone, Decoding, Exercise, Fused, Generat
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, TaskData, text_bytes
 from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
-from lavis_cl.methods.parts.router import LstmRouter
+from lavis_cl.methods.parts.ridge import RidgeRouter
+from lavis_cl.methods.parts.router import LstmRouter, words
 from lavis_cl.methods.registry import register_method
-from lavis_cl.settings import require, require_positive
+from lavis_cl.settings import require, require_one_of, require_positive
 
 VQG_PROMPT = "Generate a {task} question for the image where the possible answers are {answers}"
 logger = logging.getLogger(__name__)
@@ -41,6 +42,10 @@ class DualMoESettings:
     question_decoding: QuestionDecoding = field(default_factory=QuestionDecoding)
     question_lr_scale: float = 1.0
     answer_table_size: int = 100
+    fusion_choice: str = "confidence"
+    router: str = "lstm"
+    ridge_penalty: float = 1e-3
+    ridge_temperature: float = 0.1
     router_width: int = 128
     router_steps: int = 500
     router_lr: float = 3e-3
@@ -49,7 +54,8 @@ class DualMoESettings:
     def __post_init__(self) -> None:
         require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
         require_positive(self, "fusion_max_images", "questions_per_expert", "question_lr_scale", "answer_table_size")
-        require_positive(self, "router_width", "router_steps", "router_lr")
+        require_positive(self, "router_width", "router_steps", "router_lr", "ridge_penalty", "ridge_temperature")
+        require_one_of(self, router=["lstm", "ridge"])
         require(self.router_splice >= 0, "router_splice must not be negative")
 
 
@@ -69,7 +75,11 @@ class DualMoE(Method):
 
     def __init__(self, backbone: Backbone, settings: DualMoESettings) -> None:
         super().__init__(backbone, settings)
-        self.router = LstmRouter(settings.router_width)
+        self.router: LstmRouter | RidgeRouter = (
+            RidgeRouter(settings.ridge_penalty, settings.ridge_temperature)
+            if settings.router == "ridge"
+            else LstmRouter(settings.router_width)
+        )
         self.answer_tables: list[dict[str, int]] = []  # per expert: all that is kept of its task's data
         self._report: dict[str, Any] = {}
 
@@ -81,14 +91,15 @@ class DualMoE(Method):
         super().add_task(name)
         for adapter in (vqa, vqg):
             self.backbone.adapters.add(adapter(self.newest), copy_of=adapter(self.newest - 1) if self.newest else None)
-        self.router.add_expert()
-        self.router.requires_grad_(False).eval()
+        if isinstance(self.router, LstmRouter):
+            self.router.add_expert()
+            self.router.requires_grad_(False).eval()
 
     def begin_task(self, task: TaskData) -> Sequence[Record]:
         fused: list[Record] = []
         router_questions, reports, shown = [], {}, []
         for expert, (candidates, counts) in enumerate(self._write_questions(task)):
-            if not candidates:
+            if not candidates and isinstance(self.router, LstmRouter):
                 logger.warning(
                     "Expert '%s' wrote no usable question, so the router will forget it.", self.tasks[expert]
                 )
@@ -98,8 +109,8 @@ class DualMoE(Method):
             reports[self.tasks[expert]] = counts | describe(candidates, kept)
             shown += examples(self.tasks[expert], candidates, kept)
         self._report = {"generated_questions": reports, "examples": shown}
-        if self.newest:
-            router_questions.append([record.question for record in task.records])
+        if self.newest and isinstance(self.router, LstmRouter):
+            router_questions.append(self._cleaned(record.question for record in task.records))
             losses = self.router.losses(router_questions, self.settings.router_steps, self.settings.router_splice)
             task.fit(self.router, losses, self.settings.router_lr)
         self.backbone.adapters.train_only(vqa(self.newest), vqg(self.newest))
@@ -114,7 +125,7 @@ class DualMoE(Method):
         exercises = [Exercise(vqa(self.newest), batch.features, prompts, batch.targets)]
         if real := batch[[row for row, record in enumerate(batch.records) if not record.generated]]:
             prompts = self._writing_prompts(self.newest, [record.ranked_answers()[:3] for record in real.records])
-            targets = [self.backbone.clean_question(question) for question in real.questions]
+            targets = self._cleaned(real.questions)
             if not self.backbone.writes_question_marks:
                 targets = [target.replace("?", "") for target in targets]
             exercises.append(Exercise(vqg(self.newest), real.features, prompts, targets))
@@ -127,26 +138,38 @@ class DualMoE(Method):
         self.backbone.adapters.train_only()
         answers = Counter(record.target for record in task.records)
         self.answer_tables.append(dict(answers.most_common(self.settings.answer_table_size)))
+        if isinstance(self.router, RidgeRouter):
+            self.router.learn(self._cleaned(record.question for record in task.records))
         return self._report
 
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
         return self.answer_routed(self.route(questions), features, questions)
 
     def route(self, questions: Sequence[str]) -> list[int]:
-        return self.router.route(questions)
+        return self.router.route(self._cleaned(questions))
 
     def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
         return self.answer_with(vqa(expert), features, questions)
 
     def export_state(self) -> dict[str, Any]:
-        return {"answer_tables": self.answer_tables}
+        return {"answer_tables": self.answer_tables} | self._router_sums()
 
     def restore_state(self, state: dict[str, Any]) -> None:
         self.answer_tables = state["answer_tables"]
+        if isinstance(self.router, RidgeRouter):
+            self.router.restore_state(state)
 
     def kept(self) -> Kept:
         answers = [answer for table in self.answer_tables for answer in table]
-        return Kept(answers=text_bytes(answers), statistics=8 * len(answers))
+        sums = sum(tensor.nbytes for tensor in self._router_sums().values())
+        return Kept(answers=text_bytes(answers), statistics=8 * len(answers) + sums)
+
+    def _cleaned(self, questions: Iterable[str]) -> list[str]:
+        """As the experts read and write them, and as LAVIS's data sets hand them over."""
+        return [*map(self.backbone.clean_question, questions)]
+
+    def _router_sums(self) -> dict[str, Tensor]:
+        return self.router.export_state() if isinstance(self.router, RidgeRouter) else {}
 
     def _writing_prompts(self, expert: int, answers: Sequence[Sequence[str]]) -> list[str]:
         return [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]
@@ -156,7 +179,7 @@ class DualMoE(Method):
 
     def _write_questions(self, task: TaskData) -> list[tuple[list[Candidate], dict[str, int]]]:
         """Each earlier expert writes one question per training record, for an answer drawn from its table."""
-        if not self.newest:
+        if not self.newest or not (self.settings.fusion or isinstance(self.router, LstmRouter)):
             return []
         images = sorted({record.image for record in task.records})
         chosen = set(random.sample(images, min(len(images), self.settings.fusion_max_images or len(images))))
@@ -164,24 +187,30 @@ class DualMoE(Method):
         if count := self.settings.questions_per_expert:
             records = list(islice(cycle(random.sample(records, len(records))), count))
 
-        def write(batch: Batch) -> list[tuple[Generation, ...]]:
+        def write(batch: Batch) -> list[tuple[tuple[str, Generation], ...]]:
             by_expert = []
             for expert, table in enumerate(self.answer_tables):
                 drawn = random.choices(list(table), weights=list(table.values()), k=len(batch))
                 with self.backbone.adapters.use(vqg(expert)):
                     fused = self._fuse_answers(expert, batch.features, [[answer] for answer in drawn])
-                    by_expert.append(self.backbone.generate(fused, self.settings.question_decoding))
+                    by_expert.append(zip(drawn, self.backbone.generate(fused, self.settings.question_decoding), strict=True))
             return list(zip(*by_expert, strict=True))
 
         by_record = task.map(write, records, "writing questions")
-        return [well_formed([r.image for r in records], generations) for generations in zip(*by_record, strict=True)]
+        return [well_formed([r.image for r in records], *zip(*pairs, strict=True)) for pairs in zip(*by_record, strict=True)]
 
     def _answer_most_confident(self, task: TaskData, expert: int, candidates: Sequence[Candidate]) -> list[Record]:
         name = self.tasks[expert]
+        chosen, choice = most_confident(candidates, self.settings.fusion_percentile), self.settings.fusion_choice
+        count = len(chosen)
+        if choice != "confidence":
+            chosen = random.sample(candidates, count if choice == "variety" else len(candidates))
         asked = [
-            Record(f"generated-{expert}-{index}", candidate.image, candidate.question, (), name, generated=True)
-            for index, candidate in enumerate(most_confident(candidates, self.settings.fusion_percentile))
+            Record(f"generated-{expert}-{index}", c.image, c.question, (c.answer,), name, generated=True)
+            for index, c in enumerate(chosen)
         ]
         answer = partial(self.answer_as, expert)
         texts = task.map(lambda batch: answer(batch.features, batch.questions), asked, f"answering {name} questions")
+        if choice == "round_trip":
+            return [r for r, text in zip(asked, texts, strict=True) if words(text) == words(r.target)][:count]
         return [replace(record, answers=(text,)) for record, text in zip(asked, texts, strict=True) if text]

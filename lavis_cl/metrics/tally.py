@@ -29,9 +29,13 @@ def by_expert(index: int) -> str:
     return f"expert_{index + 1:02d}"
 
 
+def compositional_by_expert(index: int) -> str:
+    return f"{COMPOSITIONAL}_{by_expert(index)}"
+
+
 def score_stage(stage: str, predictions: Sequence[Prediction], about: Mapping[str, Any]) -> list[Prediction]:
     """Scores with the scorers that `about`, the descriptive part of the results, names."""
-    if stage in (COMPOSITIONAL, COMPOSITIONAL_ZERO_SHOT):
+    if stage.startswith(COMPOSITIONAL):
         styles = about["benchmark"]["disjoint_answers"]
         return [p.scored(about["compositional_scorers"][p.task], undo=styles) for p in predictions]
     return [prediction.scored(about["scorer"]) for prediction in predictions]
@@ -49,6 +53,7 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
     if complete:
         is_sequence = CHECKPOINT not in stages and len(matrix) == len(tasks)
         metrics = summarize(matrix, zero_shot) if is_sequence else summarize_row(matrix[-1], zero_shot)
+    composing = [stage for name, stage in stages.items() if name.startswith(f"{COMPOSITIONAL}_expert_")]
     novel = about["benchmark"]["novel_composition"]
     return {
         "complete": complete,
@@ -60,6 +65,7 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
         "shuffled_images": _row(stages[SHUFFLED], tasks) if SHUFFLED in stages else None,
         "compositional": {
             name: _compositional(stages[COMPOSITIONAL_ZERO_SHOT][name], lines)
+            | ({"oracle": _oracle(composing, name)} if composing else {})
             for name, lines in stages.get(COMPOSITIONAL, {}).items()
         },
         "novel_composition": _novel_composition(rows, tasks, **novel) if novel and complete else None,
@@ -119,9 +125,12 @@ def _experts(stages: Sequence[Stage], tasks: Sequence[str]) -> dict[str, Any] | 
     """Each expert on each task, and the oracle that takes the best of their answers to each question."""
     if not stages:
         return None
-    by_question = ([*zip(*(stage[task] for stage in stages), strict=True)] for task in tasks)
     return {
         "names": [stage[tasks[0]][0].expert for stage in stages],
         "matrix": [_row(stage, tasks) for stage in stages],
-        "oracle": [percent(max(p.score for p in answers) for answers in questions) for questions in by_question],
+        "oracle": [_oracle(stages, task) for task in tasks],
     }
+
+
+def _oracle(stages: Sequence[Stage], task: str) -> float:
+    return percent(max(p.score for p in answers) for answers in zip(*(stage[task] for stage in stages), strict=True))

@@ -13,14 +13,15 @@ from torch import Tensor
 
 from lavis_cl.errors import UserError
 from lavis_cl.files import read_sealed, replacing, require_checksum, write_sealed
-from lavis_cl.settings import differences
+from lavis_cl.settings import differences, with_later_keys
 
 FORMAT_VERSION = 1
 ABOUT = "checkpoint.json"
 TENSORS = "tensors.safetensors"
 # With another value in one of these, the stored tensors would load and then mean something else.
 _BINDING_KEYS = re.compile(
-    r"arch|image_size|prompt|question_cleaning|adapt_image_encoder|lora\.(rank|scale)|method\.name|\w+_config\..*"
+    r"arch|image_size|prompt|question_cleaning|adapt_image_encoder|adapter_placement|lora\.(rank|scale)"
+    r"|method\.(name|router)|\w+_config\..*"
 )
 _STATE = "state/"  # before the names of the tensors in a method's `export_state`
 
@@ -81,7 +82,7 @@ class Checkpoint:
             (temporary / TENSORS).write_bytes(data)
 
     def check_settings(self, section: dict[str, Any]) -> None:
-        found = differences(self.about["model"], section)
+        found = differences(with_later_keys(self.about["model"], section), section)
         changed = [f"model.{key} {text}" for key, text in found.items() if _BINDING_KEYS.fullmatch(key)]
         if changed:
             raise UserError(f"{self.folder} was trained with other settings: {'; '.join(changed)}")

@@ -92,6 +92,7 @@ class Entry(StoredRun):
             **_flat({key: value for key, value in config["run"].items() if key not in _NOT_TRAINING}),
             **_flat({"lora": config["model"]["lora"]}),
             "adapt_image_encoder": config["model"].get("adapt_image_encoder"),
+            "adapter_placement": config["model"].get("adapter_placement", "qformer"),
             "global_batch_size": self.trained["training"][0]["global_batch_size"],
             "batch_size_train": None,  # these two matter only through the one above
             "accum_grad_iters": None,
@@ -134,10 +135,13 @@ class Entry(StoredRun):
     def compositional(self) -> dict[tuple[str, str, str], dict[str, Any]]:
         """(test, scorer, checksum of its questions) -> figures."""
         return {
-            (name, results["compositional_scorers"][name], results["data_sha256"]["compositional"][name]): figures
-            for results in (entry.results for entry in reversed(self.with_evaluations))
-            for name, figures in results["compositional"].items()
+            entry.compositional_key(name): figures
+            for entry in reversed(self.with_evaluations)
+            for name, figures in entry.results["compositional"].items()
         }
+
+    def compositional_key(self, name: str) -> tuple[str, str, str]:
+        return name, self.results["compositional_scorers"][name], self.results["data_sha256"]["compositional"][name]
 
 
 @dataclass

@@ -9,13 +9,14 @@ from typing import Any
 from lavis_cl.metrics.predictions import standard_error
 from lavis_cl.reports.comparison import Comparison, Entry, Variant
 from lavis_cl.reports.markup import Cell, Spread, Table
+from lavis_cl.reports.paired import paired
 
 _METRICS = {"ap": "AP", "af": "AF", "faa": "FAA", "caa": "CAA", "ffm": "FFM", "bwt": "BWT", "gain": "Gain"}
 ZERO_SHOT = "zero-shot"
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    makers = (_main, _standard_errors, compositional, _novel_composition, _experts, _parameters, _kept)
+    makers = (_main, _standard_errors, paired, compositional, _novel_composition, _experts, _parameters, _kept)
     return [table for make in makers if (table := make(comparison)).rows]
 
 
@@ -85,6 +86,9 @@ def compositional(comparison: Comparison) -> Table:
         label = (name if versions[name] == 1 else f"{name} [{checksum[:6]}]") + (combination and f": {combination}")
         cells = [Spread.of(figures.get(key, {}).get("accuracy") for figures in runs) for runs in by_variant]
         rows.append([label, part["questions"], scorer, Spread.of([part["zero_shot"]]), *cells])
+        oracles = [Spread.of(figures.get(key, {}).get("oracle") for figures in runs) for runs in by_variant]
+        if any(oracles):
+            rows.append([f"{label}, any expert right", part["questions"], scorer, None, *oracles])
     header = ["Test", "Questions", "Scorer", ZERO_SHOT, *(variant.label for variant in comparison.variants)]
     caption = (
         f"Accuracy in percent after the last task, on questions that belong to no single task.{comparison.spread_note}"

@@ -66,6 +66,8 @@ def format_results(results: dict[str, Any]) -> str:
         ]
         figures = [[label, part["questions"], part["zero_shot"], part["accuracy"]] for label, part in parts]
         lines += ["", _aligned([["", "questions", "zero-shot", "final"], *figures])]
+        if "oracle" in test:
+            lines.append(f"Any expert right: {cell_text(test['oracle'])}")
     if novel := results["novel_composition"]:
         keys = ("ap_reported", "af_reported", "ap", "af")
         header = [f"Object group {novel['group']} held out", "AP", "AF", "AP, all", "AF, all"]

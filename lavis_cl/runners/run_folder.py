@@ -17,7 +17,7 @@ from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.progress import is_first_process
 from lavis_cl.reports.stored import FREE_KEYS, StoredRun
 from lavis_cl.runners.devices import barrier
-from lavis_cl.settings import differences
+from lavis_cl.settings import differences, with_later_keys
 
 THUMBNAIL_SIZE = (192, 192)
 LOCK_SECONDS = 6  # the workers of a killed run hold its lock for up to five
@@ -36,7 +36,7 @@ class RunFolder(StoredRun):
             if (self.path / "checkpoints").exists():
                 raise UserError(f"{self.path} holds checkpoints but no results.json; {_ADVICE}")
             return
-        changed = differences(results["config"], config)
+        changed = differences(with_later_keys(results["config"], config), config)
         keys = [key for key in changed if key.rpartition(".")[2] not in FREE_KEYS]
         if "model.method.name" in keys:  # another method has other keys, which need no listing
             keys = [key for key in keys if key == "model.method.name" or not key.startswith("model.method.")]

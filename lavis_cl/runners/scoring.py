@@ -75,6 +75,7 @@ class Scoring:
             if self._run.score_experts and self._model.method.has_experts:
                 for expert in range(len(self._model.method.tasks)):
                     self._predict(tally.by_expert(expert), self._shards, expert=expert)
+                    self._predict(tally.compositional_by_expert(expert), self._compositional, expert=expert)
             self.results["wrong_answers"] = self._wrong_answers(self._stages[stage])
         self._publish()
 

@@ -1,0 +1,43 @@
+"""The table of paired differences: each row of a comparison against its first."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from lavis_cl.metrics.paired import paired_interval
+from lavis_cl.metrics.predictions import Prediction, by_task
+from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.reports.comparison import Comparison, Entry
+from lavis_cl.reports.markup import Cell, Table
+
+_Test = tuple[str, ...]  # its name, and for a compositional one its scorer and the checksum of its questions
+
+
+def _tests(run: Entry) -> dict[_Test, Mapping[str, Sequence[Prediction]]]:
+    tests: dict[_Test, Mapping[str, Sequence[Prediction]]] = {("AP",): run.final_predictions}
+    for entry in reversed(run.with_evaluations):
+        if COMPOSITIONAL in entry.results["stages"]:
+            for name, lines in by_task(entry.predictions(COMPOSITIONAL)).items():
+                tests[entry.compositional_key(name)] = {name: lines}
+    return tests
+
+
+def _scores(lines: Sequence[Prediction]) -> np.ndarray:
+    return np.array([prediction.score for prediction in sorted(lines, key=lambda prediction: prediction.id)])
+
+
+def paired(comparison: Comparison) -> Table:
+    first, *others = comparison.variants
+    bases = {run.repeat: _tests(run) for run in first.runs} if others else {}
+    rows: list[list[Cell]] = []
+    for variant in others:
+        pairs = [(_tests(run), bases[run.repeat]) for run in variant.runs if run.repeat in bases]
+        for test, tasks in pairs[0][0].items() if pairs else ():
+            if all(test in own and test in base for own, base in pairs):
+                gaps = [np.array([_scores(a[test][task]) - _scores(b[test][task]) for a, b in pairs]) for task in tasks]
+                rows.append([variant.label, test[0], *paired_interval(gaps), len(pairs)])
+    caption = (
+        f"In points: each method minus {first.label}, on the same questions, seeds and task orders. The 95% interval "
+        "covers the sample of questions, and with several pairs of runs their spread too."
+    )
+    return Table("paired", "Paired differences", caption, ["Method", "Test", "Difference", "Low", "High", "Pairs"], rows)
