@@ -1,27 +1,34 @@
 """The `lavis-cl` command."""
 
 import argparse
+import json
 import logging
 import os
 import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from lavis_cl import __version__
+from lavis_cl.datasets.images import check_image_file
+from lavis_cl.datasets.readers.own import read_questions
+from lavis_cl.models.peft_export import NAMINGS, export_adapter
+from lavis_cl.runners.asking import TrainedModel
 from lavis_cl.errors import Stopped, UserError
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.progress import is_first_process
 from lavis_cl.reports.export import FORMATS, export
 from lavis_cl.reports.rescore import rescore
 from lavis_cl.reports.stored import StoredRun
-from lavis_cl.reports.text import format_counts, format_results
-from lavis_cl.runners import commands, sweep
+from lavis_cl.reports.text import format_change, format_counts, format_results
+from lavis_cl.runners import commands, later, native, sweep
 from lavis_cl.runners.config import ContinualConfig
 
 QUICKSTART = Path(__file__).parent / "configs/quickstart.yaml"
+_SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
 def _say(text: str) -> None:
@@ -35,8 +42,42 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _evaluate(args: argparse.Namespace) -> None:
-    """score model.checkpoint"""
-    _say(format_results(commands.evaluate(ContinualConfig(args.cfg_path, args.options))))
+    """score model.checkpoint, also with LAVIS's own vqa or gqa task"""
+    if native.is_native(args.cfg_path, args.options):
+        _say(json.dumps(native.evaluate(native.NativeConfig(args.cfg_path, args.options))))
+    else:
+        _say(format_results(commands.evaluate(ContinualConfig(args.cfg_path, args.options))))
+
+
+def _ask(args: argparse.Namespace) -> None:
+    """have a trained model answer questions about images, or write them"""
+    if args.image:
+        check_image_file(args.image)
+    elif not args.questions:
+        raise UserError("--image is needed, unless a file of --questions names the images")
+    pairs = read_questions(args.questions, args.image, args.encoding) if args.questions else [(args.image, args.question)]
+    model = TrainedModel(args.run, args.options)
+    if args.write_as:
+        if not (questions := model.write_questions(args.image, args.write_as, args.count)):
+            raise UserError(f"the expert of '{args.write_as}' wrote no usable question about {args.image}")
+        _say("\n".join(questions))
+        return
+    for (image, question), reply in zip(pairs, model.ask_each(pairs), strict=True):
+        line = {"image": str(image), "question": question} | (asdict(reply) if args.details else {"answer": reply.answer})
+        _say(json.dumps(line, ensure_ascii=False) if args.questions or args.details else reply.answer)
+
+
+def _learn(args: argparse.Namespace) -> None:
+    """add the tasks of a file to a finished run, without its training data"""
+    lesson = later.Lesson(args.train, args.test, args.task, args.images, args.old_test, args.old_benchmark)
+    results, old = later.learn(args.run, lesson, args.out, args.options)
+    _say("\n\n".join([format_results(results), *(format_change(*pair) for pair in old)]))
+
+
+def _export_adapter(args: argparse.Namespace) -> None:
+    """write one expert as a peft adapter folder"""
+    export_adapter(args.run, args.name, args.out, args.writer, args.names)
+    _say(f"Wrote {args.out}")
 
 
 def _prepare(args: argparse.Namespace) -> None:
@@ -49,7 +90,7 @@ def _prepare(args: argparse.Namespace) -> None:
     if builder.held_out and chosen.eval_split == "test":
         _say("The val questions are among the train ones, and leave them only with run.eval_split=val.")
     if not args.counts_only:
-        builder.build_datasets(chosen)
+        builder.build_benchmark(chosen)
 
 
 def _quickstart(args: argparse.Namespace) -> None:
@@ -104,6 +145,28 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def _add_ask_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--image", type=_path, metavar="FILE")
+    what = command.add_mutually_exclusive_group(required=True)
+    what.add_argument("--question", metavar="TEXT")
+    what.add_argument("--questions", type=_path, metavar="FILE", help="one per line in .txt, or CSV, JSON or JSON Lines")
+    what.add_argument("--write-as", metavar="TASK", help="have this task's expert write questions about the image")
+    command.add_argument("--details", action="store_true", help="print the expert and its confidence too, as JSON")
+    command.add_argument("--count", type=int, default=5, help="the most questions to write (default: 5)")
+    command.add_argument("--encoding", help="of the file of questions, if it is not Unicode")
+
+
+def _add_learn_flags(command: argparse.ArgumentParser) -> None:
+    file: dict[str, Any] = {"type": _path, "metavar": "FILE"}
+    command.add_argument("--train", required=True, help="the new task's questions: CSV, JSON or JSON Lines", **file)
+    command.add_argument("--test", help="default: the training questions are scored", **file)
+    command.add_argument("--task", metavar="NAME", help="for files without a task column")
+    command.add_argument("--images", type=_path, metavar="DIR", help="default: beside each file")
+    command.add_argument("--old-test", help="questions of old tasks, to score before and after", **file, **_SEVERAL)
+    command.add_argument("--old-benchmark", action="store_true", help="the same, with the old run's own test set")
+    command.add_argument("--out", required=True, type=_path, metavar="DIR", help="the new run's folder")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lavis-cl", description="Continual visual question answering for LAVIS.")
     parser.add_argument("--version", action="version", version=__version__)
@@ -115,22 +178,24 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(action=action)
         return command
 
-    for action in (_quickstart, _train, _evaluate, _prepare, _compare, _check_method):
+    for action in (_quickstart, _train, _evaluate, _prepare, _compare, _ask, _learn, _check_method):
         command = add(action)
-        if action not in (_quickstart, _check_method):
+        if action in (_ask, _learn):
+            command.add_argument("run", type=_path, metavar="RUN", help="a run's folder, or one of its checkpoints")
+            (_add_ask_flags if action is _ask else _add_learn_flags)(command)
+        elif action not in (_quickstart, _check_method):
             command.add_argument("--cfg-path", required=True, help="a project's YAML file")
         command.add_argument(
-            "--options", nargs="+", action="extend", default=[], metavar="KEY=VALUE", help="override the file's keys"
+            "--options", metavar="KEY=VALUE", help="override keys of the configuration", **_SEVERAL
         )
         if action is _prepare:
             command.add_argument("--counts-only", action="store_true", help="build no shards, and need no images")
         if action is _check_method:
             command.add_argument("name", help="the method; its file goes in --options model.method_file=FILE")
         if action is _compare:
-            several: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
-            command.add_argument("--methods", required=True, help='each a name, or "name key=value ..."', **several)
-            command.add_argument("--seeds", type=int, help="default: the project's", **several)
-            command.add_argument("--orders", help="each a published order's name, or a,b,c", **several)
+            command.add_argument("--methods", required=True, help='each a name, or "name key=value ..."', **_SEVERAL)
+            command.add_argument("--seeds", type=int, help="default: the project's", **_SEVERAL)
+            command.add_argument("--orders", help="each a published order's name, or a,b,c", **_SEVERAL)
             command.add_argument("--out", required=True, type=_path, metavar="DIR")
 
     command = add(_report)
@@ -147,6 +212,13 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--format", required=True, choices=FORMATS)
     command.add_argument("--out", required=True, type=_path, metavar="FILE")
     command.add_argument("--compositional", metavar="TEST", help="export this test in place of the tasks")
+
+    command = add(_export_adapter)
+    command.add_argument("run", type=_path, metavar="RUN")
+    command.add_argument("name", metavar="NAME", help="a task, for its expert, or else an adapter's name")
+    command.add_argument("--writer", action="store_true", help="the expert's adapter that writes questions")
+    command.add_argument("--names", choices=NAMINGS, default="lavis", help="the library whose model will load it")
+    command.add_argument("--out", required=True, type=_path, metavar="DIR")
     return parser
 
 

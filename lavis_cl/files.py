@@ -5,10 +5,13 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from safetensors.torch import save
+from torch import Tensor
 
 from lavis_cl.errors import UserError
 
@@ -56,6 +59,11 @@ def remove_leftovers(folder: Path) -> None:
     """Deletes the temporary files of killed processes. Nothing else may be writing to `folder`."""
     for path in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):
         _delete(path)
+
+
+def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
+    """In safetensors' format, which refuses tensors that share memory, as an LSTM's do on a GPU."""
+    return save({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()})
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -15,6 +15,11 @@ def stable_hash(*parts: str | int) -> int:
     return int.from_bytes(hashlib.sha256(json.dumps(parts).encode()).digest()[:8], "big") >> 1
 
 
+def short_hash(content: object) -> str:
+    """For the name of a folder."""
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:8]
+
+
 def _seed_cpu(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -12,7 +12,13 @@ from lavis_cl.errors import UserError, unknown
 
 S = TypeVar("S")
 # Keys that stored runs may lack, with the values under which those ran.
-_LATER_KEYS = {"adapter_placement": "qformer", "router": "lstm", "ridge_penalty": 1e-3, "ridge_temperature": 0.1}
+_LATER_KEYS: dict[str, Any] = {
+    "adapter_placement": "qformer",
+    "router": "lstm",
+    "ridge_penalty": 1e-3,
+    "ridge_temperature": 0.1,
+    "text_processor": {},
+}
 
 
 class InvalidSetting(ValueError):
@@ -48,10 +54,15 @@ def require_one_of(settings: object, **choices: Collection[Any]) -> None:
         require(value in allowed, f"{key} must be one of {', '.join(map(str, allowed))}, not '{value}'")
 
 
+def as_dict(section: Any) -> dict[str, Any]:
+    """An OmegaConf section as plain values, with its interpolations resolved."""
+    return cast(dict[str, Any], OmegaConf.to_container(section, resolve=True))
+
+
 def parse_settings(schema: type[S], values: Any, section: str, other_keys: Sequence[str] = ()) -> S:
     """Builds `schema` from a mapping, less `other_keys`. Unknown keys, wrong types and bad values raise `UserError`."""
     if OmegaConf.is_config(values):
-        values = OmegaConf.to_container(values, resolve=True)
+        values = as_dict(values)
     if not isinstance(values, Mapping):
         raise UserError(f"{section} must be a section of keys, not {values!r}")
     types = get_type_hints(schema)

@@ -41,7 +41,7 @@ def queries(method, batch, weights):
         if column.any():
             with method.using(vqa(expert)):
                 mixed = mixed + backbone.query(batch.features) * column[:, None, None]
-    return method.answer_from(backbone.read(backbone.t5_proj(mixed), [*map(backbone.prompt, batch.questions)]))
+    return method.answer_from(backbone.read(backbone.project(mixed), [*map(backbone.prompt, batch.questions)]))
 
 
 def tried(method, ridge, batch):
@@ -80,7 +80,7 @@ project, *rest = sys.argv[1:]
 options, table = [a for a in rest if not Path(a).is_dir()], defaultdict(lambda: defaultdict(list))
 for run in (a for a in rest if Path(a).is_dir()):
     config = ContinualConfig(project, [f"model.checkpoint={run}", "run.eval_split=val", *options])
-    benchmark = config.builder.build_datasets(config.builder.select("val"))
+    benchmark = config.builder.build_benchmark(config.builder.select("val"))
     with commands._runner(config, benchmark) as runner:
         runner.model.load_checkpoint(run)
         ridge = RidgeRouter(config.model.method.ridge_penalty, config.model.method.ridge_temperature)

@@ -71,3 +71,15 @@ def small_blip(tmp_path_factory):
 def small_blip2(tmp_path_factory):
     """The same for LAVIS's Blip2T5."""
     return lavis_models.small_blip2(tmp_path_factory.mktemp("blip2"))
+
+
+@pytest.fixture(scope="session")
+def small_opt(tmp_path_factory):
+    """The same for Blip2OPT."""
+    return lavis_models.small_opt(tmp_path_factory.mktemp("opt"))
+
+
+@pytest.fixture(scope="session")
+def small_albef(tmp_path_factory):
+    """The same for AlbefVQA, whose backbone is the example in the docs."""
+    return lavis_models.small_albef(tmp_path_factory.mktemp("albef"))

@@ -1,5 +1,6 @@
 """LAVIS's own models with random weights, as references, and their weights as files in the released layouts."""
 
+import re
 import shutil
 import string
 from contextlib import ExitStack, contextmanager
@@ -11,12 +12,15 @@ import torch
 from lavis.common.registry import registry
 from lavis.common.utils import get_abs_path
 from lavis.models import eva_vit, med, vit
-from lavis.models.blip2_models import Qformer, blip2, blip2_t5
+from lavis.models.blip2_models import Qformer, blip2, blip2_opt, blip2_t5
 from lavis.models.blip_models.blip_vqa import BlipVQA
 from omegaconf import OmegaConf
-from transformers import BertTokenizer
+from lavis.models.albef_models.albef_vqa import AlbefVQA
+from tokenizers import ByteLevelBPETokenizer
+from transformers import BertTokenizer, GPT2Tokenizer
 
 from lavis_cl.backbones.weights import locate
+from lavis_cl.plugins import import_file
 
 TINY_T5 = Path(locate("lavis_cl:assets/tiny/t5"))
 BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
@@ -58,21 +62,40 @@ def small_blip2(folder):
     t5.lm_head.weight.data *= 0.3
     t5.lm_head.weight.data[t5_config.eos_token_id] *= 3  # so that answers end at different lengths
     t5.save_pretrained(folder / "t5")
+    return _around(blip2_t5.Blip2T5, "t5", "pretrain_flant5xl", folder)
+
+
+def small_opt(folder):
+    trained, special = ByteLevelBPETokenizer(), ["<s>", "<pad>", "</s>", "<unk>"]
+    trained.train_from_iterator(["Question: what color is the thing? Short answer: red"] * 2, special_tokens=special)
+    (folder / "opt").mkdir()
+    roles = {"bos_token": "</s>", "eos_token": "</s>", "unk_token": "</s>", "pad_token": "<pad>"}
+    tokenizer = GPT2Tokenizer(*trained.save_model(str(folder / "opt")), add_bos_token=True, **roles)
+    tokenizer.save_pretrained(folder / "opt")
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "ffn_dim": 48}
+    opt = blip2_opt.OPTForCausalLM(blip2_opt.OPTConfig(vocab_size=len(tokenizer), **sizes))
+    randomize(opt)
+    opt.half().save_pretrained(folder / "opt")
+    return _around(partial(blip2_opt.Blip2OPT, max_txt_len=128), "opt", "pretrain_opt2.7b", folder)
+
+
+def _around(model_class, language, model_type, folder):
+    """A BLIP-2 around the language model that `folder` holds."""
+    source = {f"{language}_model": str(folder / language)}
     layer_norm = partial(torch.nn.LayerNorm, eps=1e-6)
     encoder = eva_vit.VisionTransformer(img_size=32, mlp_ratio=2.0, qkv_bias=True, norm_layer=layer_norm, **VIT)
     with blip2_without_downloads(**BERT), patch.object(blip2, "create_eva_vit_g", lambda *_: encoder.eval()):
-        reference = blip2_t5.Blip2T5(num_query_token=4, t5_model=str(folder / "t5")).float().eval()
-    for part in (reference.visual_encoder, reference.ln_vision, reference.Qformer, reference.t5_proj):
-        randomize(part)
+        reference = model_class(num_query_token=4, **source).float().eval()
+    for part in ("visual_encoder", "ln_vision", "Qformer", f"{language}_proj"):
+        randomize(getattr(reference, part))
     torch.save(encoder.state_dict() | {"head.weight": torch.zeros(1)}, folder / "vit.pth")
-    bridge = {k: v for k, v in reference.state_dict().items() if not k.startswith(("visual_encoder", "t5_model"))}
+    bridge = {k: v for k, v in reference.state_dict().items() if not k.startswith(("visual_encoder", *source))}
     torch.save({"model": bridge}, folder / "blip2.pth")
-    return reference, {
-        "arch": "blip2_t5_cl",
-        "model_type": "pretrain_flant5xl",
+    return reference, source | {
+        "arch": f"blip2_{language}_cl",
+        "model_type": model_type,
         "pretrained": str(folder / "blip2.pth"),
         "vit_weights": str(folder / "vit.pth"),
-        "t5_model": str(folder / "t5"),
         "image_size": 32,
         "num_query_token": 4,
         "vit_config": VIT | {"mlp_ratio": 2.0},
@@ -81,13 +104,46 @@ def small_blip2(folder):
     }
 
 
-def small_blip(folder):
+def _bert_tokenizer(folder):
     letters = string.ascii_lowercase + string.digits
     vocabulary = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "?", *letters, *(f"##{c}" for c in letters)]
     (folder / "vocab.txt").write_text("\n".join(vocabulary))
     tokenizer = BertTokenizer(folder / "vocab.txt")
     tokenizer.save_pretrained(folder)
-    sizes = BERT | {"vocab_size": len(vocabulary) + 2}
+    return tokenizer
+
+
+def small_albef(folder):
+    page = (Path(__file__).parents[1] / "docs/own-backbone.md").read_text()
+    (folder / "albef.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    import_file("backbone_file", folder / "albef.py")
+    tokenizer, vit_sizes = _bert_tokenizer(folder), VIT | {"embed_dim": BERT["hidden_size"]}
+    sizes = BERT | {"vocab_size": len(tokenizer), "encoder_width": BERT["hidden_size"], "fusion_layer": 1}
+    stock = med.BertConfig.from_json_file(get_abs_path("configs/models/med_config_albef.json")).to_dict() | sizes
+    with patch.object(BertTokenizer, "from_pretrained", lambda _: tokenizer):
+        reference = AlbefVQA(
+            vit.VisionTransformerEncoder(img_size=32, **vit_sizes),
+            med.XBertEncoder(med.BertConfig(**stock), add_pooling_layer=False),
+            med.BertLMHeadModel(med.BertConfig(**stock | {"fusion_layer": 0, "num_hidden_layers": 1})),
+        ).eval()
+    randomize(reference)
+    torch.save({"model": reference.state_dict()}, folder / "albef.pth")
+    return reference, {
+        "backbone_file": str(folder / "albef.py"),
+        "arch": "albef_vqa_cl",
+        "model_type": "default",
+        "pretrained": str(folder / "albef.pth"),
+        "tokenizer": str(folder),
+        "image_size": 32,
+        "vit_config": vit_sizes,
+        "bert_config": sizes,
+        "lora": {"rank": 4, "scale": 1.0},
+    }
+
+
+def small_blip(folder):
+    tokenizer = _bert_tokenizer(folder)
+    sizes = BERT | {"vocab_size": len(tokenizer) + 2}
 
     def config(encoder_width):
         chosen = med.BertConfig.from_json_file(get_abs_path("configs/models/med_config.json"))

@@ -10,7 +10,8 @@ import benchmark_tasks
 import pytest
 
 from lavis_cl.cli import main
-from lavis_cl.methods.registry import METHODS, file_sha256
+from lavis_cl.methods.registry import METHODS
+from lavis_cl.plugins import file_sha256
 from tests.made_up_files import write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT
 

@@ -41,19 +41,19 @@ def train(folder, *extra):
     return commands.train(config(folder, *extra))
 
 
-def launch(ranks, folder, *extra, script="train.py", flags=()):
+def scored_pictures(folder):
+    builder = config(folder).builder
+    folder.mkdir(parents=True, exist_ok=True)
+    for record in builder.select().records["test", "count"]:
+        (folder / record.image).write_bytes(builder.images.read(record.image))
+    return folder
+
+
+def launch(ranks, folder=None, *extra, script="train.py", flags=(), arguments=()):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=1", f"--nproc_per_node={ranks}"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    command = [
-        *launcher,
-        *rendezvous,
-        *flags,
-        CHECKOUT / script,
-        "--cfg-path",
-        PROJECT,
-        "--options",
-        *options(folder, *extra),
-    ]
+    arguments = arguments or [PROJECT, "--options", *options(folder, *extra)]
+    command = [*launcher, *rendezvous, *flags, CHECKOUT / script, "--cfg-path", *arguments]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(CHECKOUT)}
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
     assert done.returncode == 0, done.stderr

@@ -23,6 +23,10 @@ class LoraSettings:
         require_positive(self, "rank", "scale")
         require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
 
+    def for_peft(self, layers: Sequence[str]) -> LoraConfig:
+        alpha = self.scale * self.rank
+        return LoraConfig(r=self.rank, lora_alpha=alpha, lora_dropout=self.dropout, target_modules=list(layers))
+
 
 @torch.no_grad()
 def blend(targets: Iterable[Tensor], sources: Iterable[Tensor], keep: float) -> None:
@@ -51,15 +55,9 @@ class Adapters:
         """Adds a frozen, inactive adapter in fp32. Unless it is a copy, it starts out changing nothing."""
         if name in self.names:
             raise ValueError(f"adapter {name!r} exists already")
-        config = LoraConfig(
-            r=self._settings.rank,
-            lora_alpha=self._settings.scale * self._settings.rank,
-            lora_dropout=self._settings.dropout,
-            target_modules=self._layer_names,
-        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-            inject_adapter_in_model(config, self._root, adapter_name=name)
+            inject_adapter_in_model(self._settings.for_peft(self._layer_names), self._root, adapter_name=name)
         self._layers = {path: layer for path, layer in self._root.named_modules() if isinstance(layer, LoraLayer)}
         self.names.append(name)
         for parameter in self.parameters(name).values():

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lavis_cl.backbones.adapters import Adapters, LoraSettings
-from lavis_cl.errors import unknown
+from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import plain_text
 from lavis_cl.settings import require, require_one_of, require_positive
 
@@ -27,6 +27,9 @@ _CLEANINGS: dict[str, Callable[[str], str]] = {
     "lavis": BlipQuestionProcessor(),  # as LAVIS feeds its VQA models; it turns "2.5" into "25"
     "lowercase": str.lower,
 }
+
+# The settings that the frozen modules are built without.
+ADJUSTABLE = {"note", "max_text_tokens", "prompt", "question_cleaning", "decoding", "lora", "adapter_placement"}
 
 
 @dataclass
@@ -156,7 +159,6 @@ class Backbone(nn.Module, ABC):
     def __init__(self, settings: BackboneSettings) -> None:
         super().__init__()
         self.settings = settings
-        self.clean_question = _CLEANINGS[settings.question_cleaning]
 
     @classmethod
     @abstractmethod
@@ -185,30 +187,38 @@ class Backbone(nn.Module, ABC):
         """Encodes each prompt with its image."""
 
     @abstractmethod
-    def _target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Ids and mask, (batch, positions), of what the decoder should write, with no start token."""
 
     @abstractmethod
-    def _logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
         """(batch, positions, vocabulary): position k predicts `targets[:, k]` from the tokens before it."""
 
     @abstractmethod
-    def _search(self, fused: Fused, **options: Any) -> Tensor:
+    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
         """Runs transformers' `generate` with `options`. Returns ids, (batch, positions), with no start token."""
+
+    @classmethod
+    def transformers_name(cls, name: str) -> str:
+        """What the same model in Hugging Face's transformers calls a layer that takes adapters."""
+        raise UserError(f"{name} has no known counterpart in transformers; export it under LAVIS's names")
 
     def fuse_questions(self, features: Tensor, questions: Sequence[str]) -> Fused:
         """`fuse` with the prompt for answering, which is the same in training and testing."""
         return self.fuse(features, [*map(self.prompt, questions)])
 
+    def clean_question(self, question: str) -> str:
+        return _CLEANINGS[self.settings.question_cleaning](question)
+
     def prompt(self, question: str) -> str:
         return self.settings.prompt.replace("{question}", self.clean_question(question))
 
     def decode(self, fused: Fused, targets: Sequence[str]) -> TokenLogits:
-        return self.decode_tokens(fused, *self._target_tokens(targets))
+        return self.decode_tokens(fused, *self.target_tokens(targets))
 
     def decode_tokens(self, fused: Fused, targets: Tensor, mask: Tensor) -> TokenLogits:
         """`decode` for the `targets` and `mask` of other `TokenLogits`."""
-        return TokenLogits(self._logits(fused, targets, mask), targets, mask)
+        return TokenLogits(self.token_logits(fused, targets, mask), targets, mask)
 
     def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
         """`fuse` and `decode` for each. A backbone may share work between them."""
@@ -221,7 +231,7 @@ class Backbone(nn.Module, ABC):
     @torch.no_grad()
     def search(self, fused: Fused, decoding: Decoding) -> TokenLogits:
         """The logits of the tokens that the model itself writes."""
-        ids = self._search(fused, **decoding.options())
+        ids = self.search_tokens(fused, **decoding.options())
         is_end = (ids == self.end_token_id).long()
         return self.decode_tokens(fused, ids, (is_end.cumsum(1) - is_end == 0).long())
 
@@ -234,7 +244,7 @@ class Backbone(nn.Module, ABC):
     @torch.no_grad()
     def write(self, fused: Fused, decoding: Decoding) -> list[str]:
         """The texts of `generate`, without the further pass that its confidences take."""
-        return self._texts(self._search(fused, **decoding.options()))
+        return self._texts(self.search_tokens(fused, **decoding.options()))
 
     def _texts(self, ids: Tensor) -> list[str]:
         return [text.strip() for text in self.tokenizer.batch_decode(ids.tolist(), skip_special_tokens=True)]
@@ -274,7 +284,7 @@ class Backbone(nn.Module, ABC):
     def unwritable(self, answers: Collection[str]) -> list[str]:
         """The answers that `generate` could never return: too long, or with characters that the tokenizer loses."""
         texts = sorted(answers)
-        ids, _ = self._target_tokens(texts)
+        ids, _ = self.target_tokens(texts)
         written = self.tokenizer.batch_decode(ids[:, : self.settings.decoding.max_new_tokens], skip_special_tokens=True)
         return [text for text, back in zip(texts, written, strict=True) if plain_text(text) != plain_text(back)]
 
@@ -301,8 +311,13 @@ class Backbone(nn.Module, ABC):
             for parameter in module.parameters(recurse=False):
                 parameter.data = parameter.data.to(device, target)
         self.to(device)
-        self.adapters = Adapters(self, self.adapter_layers(), self.settings.lora)
+        self.configure(self.settings)
         self.eval()
+
+    def configure(self, settings: BackboneSettings) -> None:
+        """Takes settings that differ from its own in `ADJUSTABLE` keys alone. No adapter may have been added."""
+        self.settings = settings
+        self.adapters = Adapters(self, self.adapter_layers(), settings.lora)
 
     def train(self, mode: bool = True) -> "Backbone":
         """The frozen layers never use dropout; trainable adapters do."""

@@ -19,6 +19,7 @@ from transformers import BertTokenizerFast
 from transformers.modeling_utils import no_init_weights
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones.hub import vision_renamed
 from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
 from lavis_cl.files import read_json
@@ -26,19 +27,6 @@ from lavis_cl.settings import require
 
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
 _ADAPTED_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.(attn\.qkv|mlp\.fc[12])")
-
-# Hugging Face's name -> LAVIS's, for the image encoder. The text modules' names agree already.
-_VISION_NAMES = (
-    ("vision_model.", "visual_encoder."),
-    ("embeddings.class_embedding", "cls_token"),
-    ("embeddings.position_embedding", "pos_embed"),
-    ("embeddings.patch_embedding", "patch_embed.proj"),
-    ("encoder.layers", "blocks"),
-    ("self_attn.projection", "attn.proj"),
-    ("self_attn", "attn"),
-    ("layer_norm", "norm"),
-    ("post_layernorm", "norm"),
-)
 
 
 @dataclass
@@ -106,6 +94,10 @@ class BlipVQABackbone(Backbone):
     def weight_sources(cls, settings: BlipVQASettings) -> dict[str, str]:
         return {"pretrained": settings.pretrained, "tokenizer": settings.tokenizer}
 
+    @classmethod
+    def transformers_name(cls, name: str) -> str:
+        return name if name.startswith("text_") else super().transformers_name(name)
+
     def adapter_layers(self) -> list[str]:
         patterns = [_ADAPTED, _ADAPTED_IN_VIT] if self.features_are_pixels else [_ADAPTED]
         return [name for name, _ in self.named_modules() if any(pattern.fullmatch(name) for pattern in patterns)]
@@ -129,20 +121,20 @@ class BlipVQABackbone(Backbone):
         output = self.text_encoder(ids, attention_mask=mask, encoder_hidden_states=features, return_dict=True)
         return Fused(output.last_hidden_state, mask)
 
-    def _target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         ids, mask = self.tokenize(texts)
         return ids[:, 1:], mask[:, 1:]
 
     def _start_tokens(self, fused: Fused) -> Tensor:
         return torch.full((len(fused.states), 1), self.tokenizer.bos_token_id, device=self.device)
 
-    def _logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
         inputs = torch.cat([self._start_tokens(fused), targets[:, :-1]], dim=1)
         return self.text_decoder(
             inputs, encoder_hidden_states=fused.states, encoder_attention_mask=fused.mask, use_cache=False
         ).logits
 
-    def _search(self, fused: Fused, **options: Any) -> Tensor:
+    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
         attentions = (layer.crossattention for layer in self.text_decoder.bert.encoder.layer)
         with beams_share_source(attentions, options["num_beams"]):
             return self.text_decoder.generate(
@@ -159,11 +151,4 @@ def _read(source: str) -> dict[str, Tensor]:
     if not is_weight_file(source):
         folder = Path(locate(source))
         source = str(folder / "model.safetensors") if folder.is_dir() else hf_hub_download(source, "model.safetensors")
-    return {_lavis_name(name): tensor for name, tensor in read_weights(source).items()}
-
-
-def _lavis_name(name: str) -> str:
-    if name.startswith("vision_model."):
-        for theirs, ours in _VISION_NAMES:
-            name = name.replace(theirs, ours)
-    return name
+    return {vision_renamed(name): tensor for name, tensor in read_weights(source).items()}

@@ -60,17 +60,18 @@ def read_weights(source: str) -> dict[str, Tensor]:
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: str, needed: Iterable[str] = ("",)) -> None:
     """Loads `weights`, which must cover every parameter whose name starts with one of `needed`.
 
-    Other keys are ignored, as LAVIS's checkpoints also hold heads, queues and momentum copies.
+    They are read one at a time, and keep their types until `Backbone.freeze`. Other keys are ignored, as LAVIS's
+    checkpoints also hold heads, queues and momentum copies.
     """
-    parameters = dict(module.named_parameters(remove_duplicate=False))
-    for name in parameters.keys() & weights.keys():
-        if parameters[name].shape != weights[name].shape:
-            shapes = f"{tuple(weights[name].shape)}, but the model needs {tuple(parameters[name].shape)}"
-            raise UserError(f"{source} does not fit this model: {name} has shape {shapes}")
-    # A tied parameter has several names, and any one of them serves.
-    covered = {id(parameter) for name, parameter in parameters.items() if name in weights}
-    prefixes = tuple(needed)
-    missing = [name for name, p in parameters.items() if name.startswith(prefixes) and id(p) not in covered]
+    names: dict[nn.Parameter, list[str]] = {}  # a tied parameter has several, and any one of them serves
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    found = {parameter: name for parameter, own in names.items() for name in own if name in weights}
+    missing = [own[0] for parameter, own in names.items() if own[0].startswith(tuple(needed)) and parameter not in found]
     if missing:
         raise UserError(f"{source} does not fit this model: it lacks {len(missing)} tensors, such as {missing[0]}")
-    module.load_state_dict(weights, strict=False)
+    for parameter, name in found.items():
+        if (tensor := weights[name]).shape != parameter.shape:
+            shapes = f"{tuple(tensor.shape)}, but the model needs {tuple(parameter.shape)}"
+            raise UserError(f"{source} does not fit this model: {name} has shape {shapes}")
+        parameter.data = tensor.clone(memory_format=torch.contiguous_format)

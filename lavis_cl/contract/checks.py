@@ -12,6 +12,7 @@ from unittest.mock import patch
 
 from lavis_cl.contract import ranks
 from lavis_cl.contract.probe import Probe, all_questions, probe, relabelled
+from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.continual import RunnerContinual
@@ -83,7 +84,7 @@ class Case:
         """gives the same answers from its checkpoint"""
         wanted, config = self.unbroken.probe, self.config("restored")
         with commands.training_runner(config, commands.training_data(config)) as runner:
-            runner.model.load_checkpoint(self.folder / "unbroken")
+            runner.model.restore(Checkpoint.find(self.folder / "unbroken"))
             _require(probe(runner).matches(wanted), "it answers otherwise; is all of its state in export_state?")
 
     def resume(self) -> None:

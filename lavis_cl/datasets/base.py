@@ -8,14 +8,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from lavis.common.registry import registry
+from lavis.datasets.builders import dataset_zoo
 from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
 
 from lavis_cl.datasets import selection
+from lavis_cl.datasets.for_lavis import ScoredQuestions, TrainingQuestions
 from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.limits import check_record
 from lavis_cl.datasets.readers.own import for_scorer, has_votes, read_tagged
 from lavis_cl.datasets.records import Record, Sample
-from lavis_cl.datasets.selection import CompositionalTest, Groups, Selection
+from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection
 from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.shards import ShardSet
@@ -50,8 +53,9 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
 
     images: ImageSource
 
-    def __init__(self, cfg: Any = None, key: str | None = None) -> None:
+    def __init__(self, cfg: Any = None, key: str | None = None, scoring_only: bool = False) -> None:
         super().__init__(cfg)
+        self.scoring_only = scoring_only  # the training files may then be absent
         self.key = key or f"datasets.{self.NAME}"
         self.settings: Any = parse_settings(self.Settings, self.config, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
@@ -62,9 +66,10 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
         self.cache_dir = Path(self.settings.cache_dir or default_cache).expanduser()
 
-    @classmethod
-    def default_config_path(cls, type: str = "default") -> str:
-        return str(Path(__file__).parents[1] / "configs/datasets" / f"{cls.NAME}.yaml")
+    def __init_subclass__(cls) -> None:
+        if "NAME" in vars(cls):
+            cls.DATASET_CONFIG_DICT = {"default": str(Path(__file__).parents[1] / f"configs/datasets/{cls.NAME}.yaml")}
+            dataset_zoo.dataset_zoo[cls.NAME] = ["default"]  # LAVIS fills it once, when it is imported
 
     @abstractmethod
     def locate_sources(self) -> None:
@@ -108,7 +113,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
             records["val", task] = [r for r in train if selection.is_held_out(r.image, self.held_out)]
             if eval_split == "val":
                 records["train", task] = [r for r in train if not selection.is_held_out(r.image, self.held_out)]
-        tests = self._compositional_tests(eval_split)
+        tests = {} if eval_split == "train" else self._compositional_tests(eval_split)
         available = selection.count(records | {(COMPOSITIONAL, name): test.records for name, test in tests.items()})
 
         train_cap, test_cap = self.settings.max_train_per_task, self.settings.max_test_per_task
@@ -123,10 +128,10 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
             records = selection.with_disjoint_answers(records, self.styles, self.scorer)
         return Selection(eval_split, records, tests, available)
 
-    def build_datasets(self, chosen: Selection | None = None, with_train: bool = True) -> Benchmark:
+    def build_benchmark(self, chosen: Selection | None = None) -> Benchmark:
         """Builds the shards that the cache lacks."""
         chosen = chosen or self.select()
-        splits = ["train", chosen.eval_split] if with_train else [chosen.eval_split]
+        splits = [split for split in SPLITS if split == chosen.eval_split or (split == "train" and not self.scoring_only)]
         self.check(chosen, splits)
         requests = [ShardRequest(s, task, chosen.records[s, task], self.images) for s in splits for task in self.tasks]
         tests = {name: test for name, test in chosen.compositional.items() if test.records}
@@ -134,6 +139,25 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         built = cached_shards(self.cache_dir, self.NAME, requests, self.settings.images_per_shard)
         scorers = {name: test.scorer for name, test in tests.items()}
         return Benchmark(self.about(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
+
+    def build_datasets(self) -> dict[str, Any]:
+        """For LAVIS's own tasks and models: by split, with all tasks together. `val` is there if the source has one."""
+        self.build_processors()
+        chosen, splits = self.select(), {}
+        self.check(chosen, ["test"])
+        for split in ("train", "test") if self.held_out else SPLITS:
+            if by_id := {r.id: r for task in self.tasks for r in chosen.records.get((split, task), ())}:
+                splits[split] = list(by_id.values())
+        train = splits.pop("train", [])
+        datasets: dict[str, Any] = {"train": TrainingQuestions(train, *self._reading("train"))}
+        for split, records in splits.items():
+            datasets[split] = ScoredQuestions(records, sorted({r.target for r in train}), *self._reading("eval"))
+            if fewest_references(self.scorer) > 1:
+                datasets[split].write_votes(self.cache_dir)
+        return datasets
+
+    def _reading(self, mode: str) -> tuple[ImageSource, Any, Any]:
+        return self.images, self.vis_processors[mode], self.text_processors[mode]
 
     def check(self, chosen: Selection, splits: Sequence[str]) -> None:
         """Refuses what could not be trained on or scored."""
@@ -159,6 +183,8 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         if self.styles:
             note = f"{about['note']} Answers are disjoint between tasks, by our reconstruction of UCo-VQA's rewriting."
             about |= {"note": note, "reconstruction": True}
+        if eval_split == "train":
+            about["note"] = f"{about['note']} Scored on the TRAINING questions, which says little about new ones."
         held_out = self.held_out if eval_split == "val" else 0.0
         return about | {"disjoint_answers": self.styles, "conditions": self.conditions(), "held_out": held_out}
 
@@ -224,3 +250,12 @@ class FolderBuilder(ContinualBuilder):
         if (path := self.find(*names)) is None:
             raise UserError(f"{self.root} has no {' or '.join(names)}; {advice}")
         return path
+
+    def need_for(self, split: str, *names: str, **advice: str) -> Path | None:
+        """`need`, except that scoring does without the training files."""
+        return self.find(*names) if split == "train" and self.scoring_only else self.need(*names, **advice)
+
+
+def continual_builders() -> dict[str, type[ContinualBuilder]]:
+    """Those in LAVIS's registry that are ours."""
+    return {name: cls for name, cls in registry.mapping["builder_name_mapping"].items() if issubclass(cls, ContinualBuilder)}

@@ -13,19 +13,30 @@ from lavis_cl.errors import UserError
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own is lower
 
 
+def as_seen(image: Image.Image) -> Image.Image:
+    """Upright RGB, with anything transparent on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting would clip these to white
+        image = image.convert("I").point(lambda value: value / 257).convert("L")
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def check_image_file(path: Path, advice: str = "") -> None:
+    if not path.is_file():
+        raise UserError(f"the image {path} is missing{advice}")
+    if path.stat().st_size > MAX_IMAGE_BYTES:
+        raise UserError(f"{path} is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB")
+
+
 @patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False)  # LAVIS turns it on, and half a photo would pass for a whole
 def decode_image(data: bytes, name: str) -> Image.Image:
-    """Upright RGB, with anything transparent on white."""
     try:
         header = Image.open(io.BytesIO(data))
         if header.width * header.height > MAX_PIXELS:
             raise Image.DecompressionBombError
-        image = ImageOps.exif_transpose(header)
-        if image.mode.startswith("I;16"):  # converting would clip these to white
-            image = image.convert("I").point(lambda value: value / 257).convert("L")
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        return as_seen(header)
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} is not an image file") from None
     except Image.DecompressionBombError:
@@ -59,11 +70,11 @@ class ImageFolder:
 
     def stamp(self, name: str) -> str:
         path = self.folder / name
-        if not path.is_file():
-            raise self._error(name, f"the image {path} is missing; {self._key} names the image folder")
+        try:
+            check_image_file(path, f"; {self._key} names the image folder")
+        except UserError as error:
+            raise self._error(name, str(error)) from None
         status = path.stat()
-        if status.st_size > MAX_IMAGE_BYTES:
-            raise self._error(name, f"{path} is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB")
         return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
 
     def _error(self, name: str, message: str) -> UserError:

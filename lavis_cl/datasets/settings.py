@@ -26,6 +26,7 @@ class BuilderSettings:
     cache_dir: str | None = None
     images_per_shard: int = 2000
     vis_processor: dict[str, Any] = field(default_factory=dict)
+    text_processor: dict[str, Any] = field(default_factory=dict)  # for LAVIS's own models
 
     def __post_init__(self) -> None:
         require_positive(self, "max_train_per_task", "max_test_per_task", "images_per_shard")

@@ -64,18 +64,19 @@ class UCoGQABuilder(FolderBuilder):
     def locate_sources(self) -> None:
         super().locate_sources()
         names = _FILE_NAMES | ({"test": _SHIFTED_TEST_NAMES} if self.settings.split == "shifted" else {})
-        self.files = {split: self._question_file(split, names[split]) for split in ("train", "test")}
+        self.files = self._question_file("train", names["train"]) | self._question_file("test", names["test"])
         # GQA's validation file cannot serve when the test questions come from it.
         is_tested = "val" in self.files["test"].stem.split("_")
         if self.settings.val_file or (self.find(*names["val"]) and not is_tested):
-            self.files["val"] = self._question_file("val", names["val"])
+            self.files |= self._question_file("val", names["val"])
         else:
             self.held_out = self.settings.val_fraction
 
-    def _question_file(self, split: str, names: tuple[str, ...]) -> Path:
+    def _question_file(self, split: str, names: tuple[str, ...]) -> dict[str, Path]:
         if chosen := getattr(self.settings, f"{split}_file"):
             names = (chosen,)
-        return self.need(*names, advice=f"{self.key}.{split}_file can name another file")
+        path = self.need_for(split, *names, advice=f"{self.key}.{split}_file can name another file")
+        return {split: path} if path else {}
 
     def read_records(self) -> Iterator[tuple[str, Record]]:
         for split, path in self.files.items():
@@ -84,11 +85,12 @@ class UCoGQABuilder(FolderBuilder):
                     yield split, source.as_record(task)
 
     def read_compositional(self, split: str) -> dict[str, CompositionalTest]:
-        if not self.settings.no_task_test:
+        path = self.files.get(split) or self.files.get("train")
+        if not self.settings.no_task_test or not path:
             return {}
         records = [
             source.as_record("no_task")
-            for source in read_gqa(self.files.get(split, self.files["train"]))
+            for source in read_gqa(path)
             if source.kind not in _TASK_BY_TYPE and (split in self.files or is_held_out(source.image, self.held_out))
         ]
         return {"no_task": CompositionalTest(records, self.images, self.scorer)}

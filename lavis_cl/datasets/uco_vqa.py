@@ -47,7 +47,7 @@ class UCoVQABuilder(VQABuilder):
                 yield split, source.as_record(task, category=self.category(source))
 
     def _read_vqa_cp(self) -> Iterator[tuple[str, SourceQuestion]]:
-        for split in ("train", "test"):
+        for split in ("train", "test") if self.need_for("train", "vqacp_v2_train_questions.json") else ("test",):
             questions, annotations = (self.need(f"vqacp_v2_{split}_{k}.json") for k in ("questions", "annotations"))
             for source in read_vqa(questions, annotations):
                 if not source.image:

@@ -6,10 +6,9 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePath
 
-from lavis.common.registry import registry
 from omegaconf import OmegaConf
 
-from lavis_cl.datasets.base import Benchmark, ContinualBuilder, FolderBuilder
+from lavis_cl.datasets.base import Benchmark, ContinualBuilder, FolderBuilder, continual_builders
 from lavis_cl.datasets.readers.gqa import read_coco_ids
 from lavis_cl.datasets.records import Sample
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
@@ -27,7 +26,7 @@ def unlabelled_source(builder: ContinualBuilder, method: str) -> ContinualBuilde
     key, keys = f"{builder.key}.{UNLABELLED}", dict(builder.settings.unlabelled)
     if not (name := keys.pop("name", None)):
         raise UserError(f"{method} needs a second data set: set {key}.name to a benchmark, and its keys beside that")
-    known = {n: cls for n, cls in registry.mapping["builder_name_mapping"].items() if issubclass(cls, ContinualBuilder)}
+    known = continual_builders()
     if str(name) not in known:
         raise unknown(f"{key}.name", name, known)
     return known[name](OmegaConf.create({"data_type": "images", "max_train_per_task": PER_TASK} | keys), key)

@@ -18,6 +18,7 @@ _OFFICIAL = [
     for part in ("train2014", "val2014")
 ]
 _LAVIS = ("vqa_train.json", "vqa_val.json")
+_READERS: dict[str, Any] = {"vqa_v2": (vqa.read_vqa, _OFFICIAL), "lavis": (vqa.read_lavis_vqa, [(name,) for name in _LAVIS])}
 SOURCE_NAMES = {
     "vqa_v2": "the VQA v2 files",
     "lavis": "LAVIS's VQA lists, with the question types derived from the text",
@@ -42,7 +43,7 @@ class VQABuilder(FolderBuilder):
         self.source = self.find_source() if self.settings.source == "auto" else self.settings.source
 
     def find_source(self) -> str:
-        return "lavis" if self.find(_LAVIS[0]) and not self.find(_OFFICIAL[0][0]) else "vqa_v2"
+        return "lavis" if self.find(*_LAVIS) and not self.find(*(names[0] for names in _OFFICIAL)) else "vqa_v2"
 
     def conditions(self) -> dict[str, Any]:
         return super().conditions() | {"split": "standard"}
@@ -66,10 +67,10 @@ class VQABuilder(FolderBuilder):
 
     def read_karpathy_questions(self) -> Iterator[tuple[str, SourceQuestion]]:
         """(split, question) for all of VQA v2 that has answers."""
-        if self.source == "lavis":
-            readers = [vqa.read_lavis_vqa(self.need(name)) for name in _LAVIS]
-        else:
-            readers = [vqa.read_vqa(*map(self.need, names)) for names in _OFFICIAL]
+        read, (first, second) = _READERS[self.source]
+        # The first part has training images only.
+        parts = [first, second] if self.need_for("train", first[0]) else [second]
+        readers = [read(*map(self.need, names)) for names in parts]
         for reader in readers:
             for source in reader:
                 if source.image_id not in self.karpathy:

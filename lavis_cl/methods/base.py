@@ -16,8 +16,10 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Fused, TokenLogits
+from lavis_cl.backbones.base import Backbone, Fused, Generation, TokenLogits
+from lavis_cl.backbones.ranking import Ranking, rank
 from lavis_cl.datasets.records import Record, Sample
+from lavis_cl.errors import UserError
 
 T = TypeVar("T")
 AdapterNames = str | Sequence[str] | None  # one adapter, the sum of several, or the bare backbone
@@ -198,6 +200,14 @@ class Method(nn.Module, ABC):
     def route(self, questions: Sequence[str]) -> list[int]:
         raise NotImplementedError
 
+    def confidences(self, questions: Sequence[str]) -> Sequence[float | None]:
+        """The router's probability for the expert that `route` names."""
+        return [None] * len(questions)
+
+    def write_as(self, expert: int, features: Tensor) -> list[Generation]:
+        """Has the expert write one question about each image."""
+        raise UserError("this method has no experts that write questions")
+
     def export_state(self) -> dict[str, Any]:
         """The state outside parameters and buffers. Each value is a tensor, or else JSON."""
         return {}
@@ -232,7 +242,10 @@ class Method(nn.Module, ABC):
 
     def answer_from(self, fused: Fused) -> list[str]:
         """Call it inside `using`: on BLIP the decoder has adapters too."""
-        return self.backbone.write(fused, self.backbone.settings.decoding)
+        decoding = self.backbone.settings.decoding
+        if isinstance(decoding, Ranking):
+            return rank(self.backbone, fused, decoding)
+        return self.backbone.write(fused, decoding)
 
     def answer_routed(self, routes: Sequence[int], features: Tensor, questions: Sequence[str]) -> list[Answer]:
         """Each question goes to `answer_as` of the expert that `routes` names for it."""

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_sealed, replacing, require_checksum, write_sealed
+from lavis_cl.files import read_sealed, replacing, require_checksum, tensor_bytes, write_sealed
+from lavis_cl.models.settings import CODE_KEYS
 from lavis_cl.settings import differences, with_later_keys
 
 FORMAT_VERSION = 1
@@ -59,14 +60,37 @@ class Checkpoint:
     @classmethod
     def find(cls, path: Path) -> "Checkpoint":
         """`path` is a checkpoint's folder, or a run's folder for its latest checkpoint."""
+        path = path.expanduser()
         checkpoint = cls(path) if (path / ABOUT).is_file() else cls.latest(path)
         if checkpoint is None:
             raise UserError(f"no checkpoint in {path}: expected a run's output folder or one of its checkpoints/task_*")
         if "model" not in checkpoint.about:
             raise UserError(f"{path} is the state of an unfinished task; give one of the run's checkpoints/task_*")
-        if "${" in json.dumps(checkpoint.about["model"]["method"]):  # OmegaConf would resolve it
-            raise UserError(f"{checkpoint.folder / ABOUT} has an interpolation among its method's settings")
         return checkpoint
+
+    def project(self) -> dict[str, Any]:
+        """The sections of the project file that it was trained with, less anything that would run code."""
+        model = {key: value for key, value in self.about["model"].items() if key not in CODE_KEYS}
+        config = self.about["run"]["config"]
+        sections = {"model": model, "datasets": config["datasets"], "run": config["run"] | {"device": "auto"}}
+        if "${" in json.dumps(sections):  # OmegaConf would resolve it
+            raise UserError(f"{self.folder / ABOUT} has an interpolation among its settings")
+        return sections
+
+    @property
+    def lineage(self) -> list[dict[str, Any]]:
+        """The runs that taught it, the oldest first, each with the `tasks` that it added."""
+        run = self.about["run"]
+        earlier = run.get("continued_from", [])
+        state = json.dumps([self.about["tensors_sha256"], self.about["method_state"]])
+        own = {
+            "tasks": self.tasks[sum(len(other["tasks"]) for other in earlier) :],
+            "benchmark": run["benchmark"],
+            "datasets": self.project()["datasets"],
+            "split": run["config"]["run"]["eval_split"],
+            "sha256": hashlib.sha256(state.encode()).hexdigest(),
+        }
+        return [*earlier, own]
 
     @staticmethod
     def write(folder: Path, about: dict[str, Any], tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
@@ -74,8 +98,7 @@ class Checkpoint:
         about = about | {"method_state": {key: value for key, value in state.items() if key not in in_state}}
         about["state_tensors"] = list(in_state)
         tensors = {**tensors, **{_STATE + key: value for key, value in in_state.items()}}
-        # On a GPU the LSTM's tensors share one block of memory, which safetensors refuses.
-        data = save({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()})
+        data = tensor_bytes(tensors)
         about["tensors_sha256"] = hashlib.sha256(data).hexdigest()
         with replacing(folder) as temporary:
             write_sealed(temporary / ABOUT, {"format_version": FORMAT_VERSION, **about})
@@ -95,6 +118,14 @@ class Checkpoint:
             return load(data)
         except (OSError, SafetensorError) as error:
             raise UserError(f"cannot read {path}: {error}") from None
+
+    def adapters(self) -> dict[str, dict[str, Tensor]]:
+        """By name: the LoRA matrices, under peft's key names."""
+        found: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in self.read_tensors().items():
+            if match := re.fullmatch("adapters/(.*)/(.*)", key):
+                found.setdefault(match[1], {})[match[2]] = tensor
+        return found
 
     def restore(self, tensors: Mapping[str, Tensor]) -> dict[str, Any]:
         """Fills `tensors` in place, and returns the method's state. The file must have just these names and shapes."""

@@ -1,101 +1,65 @@
-"""A frozen backbone joined to a continual method, as a LAVIS model."""
+"""A frozen backbone joined to a continual method, as the runner trains and scores it."""
 
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from lavis.models.base_model import BaseModel
-from omegaconf import DictConfig, OmegaConf
-from safetensors.torch import save
+from omegaconf import DictConfig
 from torch import Tensor
 
-from lavis_cl.backbones.base import Backbone, BackboneSettings
-from lavis_cl.backbones.weights import check_exists
-from lavis_cl.errors import UserError, unknown
-from lavis_cl.methods.base import Answer, Batch, Method
-from lavis_cl.methods.registry import import_method_file, parse_method
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.errors import UserError
+from lavis_cl.files import tensor_bytes
+from lavis_cl.methods.base import Answer, Batch
 from lavis_cl.models.checkpoint import Checkpoint
-from lavis_cl.settings import parse_settings
+from lavis_cl.models.settings import ModelSettings, parse_model
+from lavis_cl.plugins import file_sha256
+from lavis_cl.settings import as_dict
 
-DEFAULT_METHOD = "dual_moe"
 _CPU = torch.device("cpu")
-_OWN_KEYS = ("arch", "model_type", "method", "method_file", "checkpoint")  # the other keys are the backbone's
-
-
-def shipped_configs(family: str, *model_types: str) -> dict[str, str]:
-    folder = Path(__file__).parents[1] / "configs/models"
-    return {model_type: str(folder / f"{family}_{model_type}.yaml") for model_type in model_types}
-
-
-@dataclass
-class ModelSettings:
-    arch: str
-    model_type: str
-    backbone: BackboneSettings
-    method_name: str
-    method_class: type[Method]
-    method: Any
-
-    def as_section(self) -> dict[str, Any]:
-        """The `model` section with every default, and without `method_file`: no stored file may name code to run."""
-        method = {"name": self.method_name, **asdict(self.method)}
-        return {"arch": self.arch, "model_type": self.model_type, **asdict(self.backbone), "method": method}
 
 
 class ContinualModel(BaseModel):
     BACKBONE: ClassVar[type[Backbone]]
-    PRETRAINED_MODEL_CONFIG_DICT: ClassVar[dict[str, str]]
 
     def __init__(
         self, settings: ModelSettings, device: torch.device = _CPU, dtype: torch.dtype = torch.float32
     ) -> None:
         super().__init__()
-        self.settings = settings
         self.dtype = dtype
+        self._load_backbone(settings, device)
+        self._join_method(settings)
+
+    def _load_backbone(self, settings: ModelSettings, device: torch.device) -> None:
         try:
             self.backbone = self.BACKBONE(settings.backbone)
         except OSError as error:
             sources = ", ".join(f"model.{k}={v}" for k, v in self.BACKBONE.weight_sources(settings.backbone).items())
             raise UserError(f"cannot load {sources}: {' '.join(str(error).split())}") from None
-        self.backbone.freeze(device, dtype)
-        self.method = settings.method_class(self.backbone, settings.method).to(device)
+        self.backbone.freeze(device, self.dtype)
+
+    def _join_method(self, settings: ModelSettings) -> None:
+        self.settings = settings
+        self.method = settings.method_class(self.backbone, settings.method).to(self.device)
         self.eval()
 
     @classmethod
-    def default_config_path(cls, model_type: str) -> str:
-        if str(model_type) not in cls.PRETRAINED_MODEL_CONFIG_DICT:
-            raise unknown("model type", model_type, cls.PRETRAINED_MODEL_CONFIG_DICT)
-        return cls.PRETRAINED_MODEL_CONFIG_DICT[model_type]
-
-    @classmethod
     def parse_config(cls, cfg: DictConfig) -> ModelSettings:
-        """Checks the `model` section and its local files, and loads nothing."""
-        section: Any = OmegaConf.to_container(cfg, resolve=True)
-        method = section.get("method", {})
-        if not isinstance(method, dict):
-            raise UserError(f"model.method is a section; write model.method.name={method}")
-        method = {"name": DEFAULT_METHOD} | method
-        backbone = parse_settings(cls.BACKBONE.Settings, section, "model", other_keys=_OWN_KEYS)
-        for key, source in cls.BACKBONE.weight_sources(backbone).items():
-            check_exists(key, source)
-        if file := section.get("method_file"):
-            import_method_file(Path(str(file)))
-        return ModelSettings(cfg.arch, cfg.model_type, backbone, method["name"], *parse_method(method))
-
-    @classmethod
-    def from_config(cls, cfg: DictConfig) -> "ContinualModel":
-        model = cls(cls.parse_config(cfg))
-        if cfg.get("checkpoint"):
-            model.load_checkpoint(cfg.checkpoint)
-        return model
+        return parse_model(as_dict(cfg), cls.BACKBONE)
 
     @property
     def device(self) -> torch.device:
         return self.backbone.device
+
+    @property
+    def backbone_code(self) -> dict[str, str]:
+        """Tells the versions of a user's backbone apart."""
+        return {"file_sha256": sha256} if (sha256 := file_sha256(self.BACKBONE)) else {}
 
     def autocast(self) -> torch.autocast:
         """Without the cache of cast weights, in which an adapter first used under `no_grad` can lose its gradient."""
@@ -139,7 +103,7 @@ class ContinualModel(BaseModel):
         digest = hashlib.sha256()
         for key, value in sorted((self.learned_tensors() | self.method.export_state()).items()):
             if isinstance(value, Tensor):
-                digest.update(save({key: value.to("cpu", copy=True).contiguous()}))
+                digest.update(tensor_bytes({key: value}))
             else:
                 digest.update(json.dumps([key, value]).encode())
         return digest.hexdigest()
@@ -160,17 +124,18 @@ class ContinualModel(BaseModel):
         }
         Checkpoint.write(folder, about, self.learned_tensors(), self.method.export_state())
 
+    def check_weights(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.about["backbone_fingerprint"] != self.backbone.fingerprint:
+            trained = "{arch} ({model_type})".format(**checkpoint.about["model"])
+            raise UserError(f"{checkpoint.folder} was trained on other backbone weights, of {trained}, than these")
+
     def check_checkpoint(self, checkpoint: Checkpoint) -> None:
         checkpoint.check_settings(self.settings.as_section())
-        if checkpoint.about["backbone_fingerprint"] != self.backbone.fingerprint:
-            raise UserError(f"{checkpoint.folder} was trained on other backbone weights than the ones now loaded")
+        self.check_weights(checkpoint)
 
-    def load_checkpoint(self, url_or_filename: str | Path) -> None:
-        """Restores a checkpoint folder, or a run's latest one, into a model that has learned no task."""
-        checkpoint = Checkpoint.find(Path(url_or_filename).expanduser())
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """For a model that has learned no task, and whose settings fit the checkpoint."""
         self.check_checkpoint(checkpoint)
-        if self.method.tasks:
-            raise RuntimeError("load a checkpoint into a new model: this one has learned tasks already")
         for task in checkpoint.tasks:
             self.add_task(task)
         self.method.restore_state(checkpoint.restore(self.learned_tensors()))

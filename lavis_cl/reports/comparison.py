@@ -39,12 +39,13 @@ class Entry(StoredRun):
 
     @property
     def order(self) -> tuple[str, ...]:
-        return tuple(task for lesson in self.trained["training"] for task in lesson["tasks"])
+        lessons = [*self.trained.get("continued_from", ()), *self.trained["training"]]
+        return tuple(task for lesson in lessons for task in lesson["tasks"])
 
     @property
     def is_sequence(self) -> bool:
         """Whether it was scored after each task."""
-        return not self.is_evaluation and len(self.results["matrix"]) == len(self.order)
+        return not self.is_evaluation and len(self.results["matrix"]) == len(self.results["tasks"])
 
     @property
     def unrehearsed(self) -> list[str]:
@@ -70,7 +71,7 @@ class Entry(StoredRun):
             "scored questions": sorted(results["data_sha256"][results["split"]].items()),
             "training questions": training_data,
             "scorer": results["scorer"],
-            "backbone": results["backbone"]["fingerprint"],
+            "backbone": [results["backbone"].get(key) for key in ("fingerprint", "file_sha256")],
             "precision": results["backbone"]["precision"],
             "image size or processor": (model["image_size"], scored_data["vis_processor"].get("eval")),
             "prompt or decoding": [
@@ -99,6 +100,7 @@ class Entry(StoredRun):
             "precision": None,  # part of the setting
             "augmentation": data["vis_processor"].get("train"),
             "object_groups": self.trained["benchmark"]["object_groups"],
+            "continue_from": "".join(run["sha256"][:8] for run in self.trained.get("continued_from", ())[-1:]) or None,
             "tasks_learned": len(self.order),
         }
 

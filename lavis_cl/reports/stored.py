@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 FREE_KEYS = (
     *("output_dir", "num_workers", "tensorboard", "feature_cache_gb", "cache_dir", "images_per_shard"),
     *("checkpoint_minutes", "checkpoint_steps", "keep_checkpoints"),
+    "continue_from",  # where the checkpoint lies: its content is compared
 )
 
 

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 from lavis.common.dist_utils import get_rank, get_world_size
-from lavis.common.registry import registry
-from omegaconf import OmegaConf
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lavis_cl.datasets.images import decode_image
+from lavis_cl.datasets.processors import build_processor
 from lavis_cl.datasets.records import ImageFile, Record, Sample
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
@@ -67,7 +66,7 @@ class BatchSource:
     def __init__(self, model: ContinualModel, processor: dict[str, Any], cache_dir: Path, run: RunSettings) -> None:
         self._model = model
         self._run = run
-        self._transform = registry.get_processor_class(processor["name"]).from_config(OmegaConf.create(processor))
+        self._transform = build_processor(processor)
         self._cache = None
         is_fixed = processor["name"] in _DETERMINISTIC_PROCESSORS and not model.backbone.features_are_pixels
         if is_fixed and run.feature_cache_gb > 0:
@@ -76,6 +75,7 @@ class BatchSource:
                 "architecture": getattr(model.settings.backbone, "vit_config", None),
                 "processor": processor,
                 "arithmetic": [model.device.type, str(model.dtype)],
+                **model.backbone_code,
             }
             self._cache = FeatureCache(cache_dir / "features", origin, run.feature_cache_gb)
 

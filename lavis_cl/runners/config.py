@@ -1,21 +1,21 @@
 """A whole configuration, with defaults filled in and every key checked before anything is loaded."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from lavis.common.config import Config
-from lavis.common.registry import registry
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from lavis_cl.datasets.base import ContinualBuilder
+from lavis_cl.datasets.base import ContinualBuilder, continual_builders
+from lavis_cl.datasets.processors import image_processors
 from lavis_cl.datasets.unlabelled import unlabelled_source
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.models.continual import ContinualModel
-from lavis_cl.runners.project_file import read_project, registered
+from lavis_cl.models.checkpoint import Checkpoint
+from lavis_cl.models.registry import model_class
+from lavis_cl.models.settings import DEFAULT_METHOD
+from lavis_cl.runners.project_file import naming_keys, read_options, read_project
 from lavis_cl.runners.settings import RunSettings
 from lavis_cl.settings import parse_settings
 
@@ -23,17 +23,31 @@ from lavis_cl.settings import parse_settings
 class ContinualConfig(Config):
     """LAVIS's `Config` ignores misspelt keys, and picks a model's defaults before it applies `--options`."""
 
-    def __init__(self, path: str | Path, options: Sequence[str] = ()) -> None:
-        try:
-            self._load(read_project(Path(path).expanduser(), options))
-        except OmegaConfBaseException as error:
-            raise UserError(f"{error.full_key or path}: {str(error).splitlines()[0]}") from None
+    @naming_keys()
+    def __init__(self, project: str | Path | Mapping[str, Any], options: Sequence[str] = ()) -> None:
+        """`project` is a YAML file, or its sections."""
+        sections = DictConfig(dict(project)) if isinstance(project, Mapping) else read_project(project)
+        self._load(self._apply(sections, read_options(sections, options)))
+
+    def _apply(self, project: DictConfig, chosen: DictConfig) -> DictConfig:
+        def find(key: str) -> Checkpoint | None:
+            location = OmegaConf.select(chosen, key, default=OmegaConf.select(project, key))
+            return Checkpoint.find(Path(str(location))) if location else None
+
+        self.checkpoint = find("model.checkpoint")  # to score
+        self.base = None if self.checkpoint else find("run.continue_from")  # to learn further tasks from
+        if source := self.checkpoint or self.base:
+            project.model.method = source.project()["model"]["method"]
+        if self.checkpoint:
+            project.run.output_dir = str(self.checkpoint.run_folder)
+        in_file = OmegaConf.select(project, "model.method.name", default=DEFAULT_METHOD)
+        # The settings beside a method's name are that method's own, so choosing another method drops them.
+        if OmegaConf.select(chosen, "model.method.name") not in (None, in_file):
+            project.model.method = {}
+        return DictConfig(OmegaConf.merge(project, chosen))
 
     def _load(self, project: DictConfig) -> None:
-        models, builders = registered("model", ContinualModel), registered("builder", ContinualBuilder)
-        if str(project.model.get("arch")) not in models:
-            raise unknown("model.arch", project.model.get("arch"), models)
-        self.model_class: type[ContinualModel] = models[project.model.arch]
+        self.model_class, builders = model_class(project.model.get("arch")), continual_builders()
         self.model_class.default_config_path(project.model.get("model_type"))
         if len(project.datasets) != 1:
             raise UserError(f"the datasets section must name one benchmark, of: {', '.join(sorted(builders))}")
@@ -51,28 +65,11 @@ class ContinualConfig(Config):
         self.config.run = asdict(self.run)
         self.output_dir = Path(self.run.output_dir).expanduser()
         self.model = self.model_class.parse_config(self.model_cfg)
-        self.builder: ContinualBuilder = builders[name](self.datasets_cfg[name])
-        self.image_processors = self._image_processors(f"datasets.{name}.vis_processor")
-
-    def _image_processors(self, key: str) -> dict[str, dict[str, Any]]:
-        """The LAVIS processor for `train` and for `eval`: the model's own, unless the data set names another."""
-        processors: Any = OmegaConf.to_container(self.config.preprocess.vis_processor, resolve=True)
-        for mode, chosen in self.builder.settings.vis_processor.items():
-            if mode not in processors:
-                raise unknown("key", mode, processors, prefix=f"{key}.")
-            if not isinstance(chosen, dict):
-                raise UserError(f"{key}.{mode} is a section; write {key}.{mode}.name={chosen}")
-            processors[mode] |= chosen
-            if (processor := registry.get_processor_class(processors[mode]["name"])) is None:
-                raise unknown("processor", chosen["name"], registry.list_processors())
-            known = ["name", *inspect.signature(processor).parameters]
-            if "image_size" not in known:
-                raise UserError(f"{key}.{mode}.name: '{processors[mode]['name']}' is not an image processor")
-            if stray := chosen.keys() - known:
-                raise unknown("key", min(stray), known, prefix=f"{key}.{mode}.")
-            if processors[mode]["image_size"] != self.model.backbone.image_size:
-                raise UserError(f"{key}.{mode}.image_size follows from model.image_size; set that instead")
-        return processors
+        self.builder: ContinualBuilder = builders[name](self.datasets_cfg[name], scoring_only=bool(self.checkpoint))
+        if self.builder.settings.text_processor:
+            raise UserError(f"{self.builder.key}.text_processor is for LAVIS's own tasks; see model.question_cleaning")
+        chosen, size = self.builder.settings.vis_processor, self.model.backbone.image_size
+        self.image_processors = image_processors(chosen, size, f"{self.builder.key}.vis_processor")
 
     def unlabelled_source(self) -> ContinualBuilder | None:
         """The second data set, if the method trains on one."""

@@ -1,6 +1,5 @@
 """The loop over tasks: score the bare backbone, then learn, save and score each task in turn."""
 
-import hashlib
 import logging
 import time
 from collections.abc import Sequence
@@ -33,10 +32,10 @@ from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import Stages, by_object_group
 from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.runners.training import Training
-from lavis_cl.seeds import seed_everything, stable_hash
+from lavis_cl.seeds import seed_everything, short_hash, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
-_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "method_file_sha256")
+_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "method_file_sha256", "continued_from")
 logger = logging.getLogger(__name__)
 
 
@@ -51,6 +50,7 @@ class RunnerContinual(RunnerBase):
         super().__init__(cfg, task, model, datasets, job_id)
         self.run = cfg.run
         self.tasks = datasets.tasks
+        self.earlier = cfg.base.tasks if cfg.base else []
         self.lessons = model.method.lessons(self.tasks)
         self.folder = RunFolder(self.output_dir)
         self.about = provenance(cfg, datasets, model)
@@ -80,18 +80,22 @@ class RunnerContinual(RunnerBase):
         scoring = self._scoring(self.folder, stored or self.about | {"training": []})
         barrier()  # all ranks have seen the same results before one writes to them
         results = scoring.results
+        if self.config.base:
+            self.model.check_checkpoint(self.config.base)
         if stored:
             self._resume(scoring)
         else:  # no results.json vouches for the settings yet, so the folder's name does
             with located("scoring the bare backbone"):
-                self._score_zero_shot(scoring, Journal(self._enter(f"zero_shot_{_short_hash(self.about)}")))
+                self._score_zero_shot(scoring, Journal(self._enter(f"zero_shot_{short_hash(self.about)}")))
                 self.folder.drop_progress()
+        if self.config.base and not self.model.method.tasks and not results["complete"]:
+            self.model.restore(self.config.base)
 
         steps = sum(task["steps"] for task in results["training"]) + self._snapshots().steps
         with closing(Curves(self.output_dir / "tensorboard" if self.run.tensorboard else None, steps)) as curves:
             for lesson in self.lessons[len(results["matrix"]) :]:
                 learned, name = self.tasks.index(lesson[-1]) + 1, " + ".join(lesson)
-                if len(self.model.method.tasks) < learned:
+                if len(self.model.method.tasks) < len(self.earlier) + learned:
                     self._learn(lesson, curves, results)
                 results["kept_bytes"] = results["training"][-1]["kept_bytes"]
                 with located(f"scoring after task '{name}'"):
@@ -109,7 +113,7 @@ class RunnerContinual(RunnerBase):
     def evaluate(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Scores the bare backbone and then the checkpoint."""
         # Named by what was scored and how, so that one evaluation never replaces a different one.
-        variant = _short_hash((self.about, checkpoint.about))
+        variant = short_hash((self.about, checkpoint.about))
         name = f"task_{len(checkpoint.tasks):02d}_{self.run.eval_split}_{variant}"
         folder = RunFolder(self.output_dir / "evaluations" / name)
         trained = checkpoint.about["run"]
@@ -117,7 +121,7 @@ class RunnerContinual(RunnerBase):
         scoring = self._scoring(folder, self.about | origin)
         self.model.check_checkpoint(checkpoint)
         self._score_zero_shot(scoring)
-        self.model.load_checkpoint(checkpoint.folder)
+        self.model.restore(checkpoint)
         scoring.row(CHECKPOINT, self.tasks)
         logger.info("Wrote %s", folder.results_file)
         return scoring.results
@@ -133,6 +137,10 @@ class RunnerContinual(RunnerBase):
     @property
     def _next_task(self) -> str:
         return f"task_{len(self.model.method.tasks) + 1:02d}"
+
+    @property
+    def _total(self) -> int:
+        return len(self.earlier) + len(self.tasks)
 
     def _snapshots(self) -> Snapshots:
         return Snapshots(self.folder.progress(self._next_task), self.model, self.run)
@@ -151,7 +159,7 @@ class RunnerContinual(RunnerBase):
             return
         try:
             if checkpoint := Checkpoint.latest(self.output_dir):
-                self.model.load_checkpoint(checkpoint.folder)
+                self.model.restore(checkpoint)
         except UserError as error:
             raise UserError(f"{error}; delete that checkpoint's folder to go back to the one before") from None
         learned, scored = len(checkpoint.about["run"]["training"]) if checkpoint else 0, len(results["matrix"])
@@ -165,7 +173,7 @@ class RunnerContinual(RunnerBase):
         if checkpoint:
             results["training"] += checkpoint.about["run"]["training"][len(results["training"]) :]
             last = results["training"][-1]
-            logger.info("Resuming after task %d of %d.", len(checkpoint.tasks), len(self.tasks))
+            logger.info("Resuming after task %d of %d.", len(checkpoint.tasks), self._total)
             if last["world_size"] != get_world_size():
                 logger.warning(
                     "The run began on %d ranks with steps of %d samples, and goes on with %d and %d. It is no longer "
@@ -181,7 +189,7 @@ class RunnerContinual(RunnerBase):
         with located(f"preparing task '{name}'"):
             journal, snapshots = Journal(self._enter(self._next_task)), self._snapshots()
             current = CurrentTask(name, shards, self.datasets.unlabelled, self.model, self.sources)
-            logger.info("Task %d of %d: %s, %d questions", index + 1, len(self.tasks), name, len(current.records))
+            logger.info("Task %d of %d: %s, %d questions", index + 1, self._total, name, len(current.records))
             entry: dict[str, Any] = {"task": name, "tasks": lesson, **self._check_texts(current.records)}
             seed_everything(self.run.seed, "begin", index)
             for task in lesson:
@@ -237,12 +245,8 @@ class RunnerContinual(RunnerBase):
         """The earlier tasks' examples stay in the results alone: they grow with the square of the number of tasks."""
         *earlier, last = results["training"]
         earlier = [{key: value for key, value in entry.items() if key != "examples"} for entry in earlier]
-        run = {key: results[key] for key in _KEPT_WITH_CHECKPOINT} | {"training": [*earlier, last]}
+        run = {key: (self.about | results)[key] for key in _KEPT_WITH_CHECKPOINT} | {"training": [*earlier, last]}
         self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, len(self.model.method.tasks)), run)
         if self.run.keep_checkpoints:
             for folder in Checkpoint.folders(self.output_dir)[: -self.run.keep_checkpoints]:
                 remove(folder)
-
-
-def _short_hash(content: object) -> str:
-    return hashlib.sha256(repr(content).encode()).hexdigest()[:8]

@@ -8,10 +8,10 @@ import zlib
 from pathlib import Path
 
 from lavis.common.dist_utils import get_world_size
-from safetensors.torch import load, save
+from safetensors.torch import load
 from torch import Tensor
 
-from lavis_cl.files import replacing
+from lavis_cl.files import replacing, tensor_bytes
 
 FORMAT_VERSION = 1
 SPARE_BYTES = 5 * 10**9  # left free on the disk, for checkpoints
@@ -42,7 +42,7 @@ class FeatureCache:
     def put(self, image_sha256: str, features: Tensor) -> None:
         if self._full:
             return
-        data = save({"features": features.to("cpu", copy=True).contiguous()})
+        data = tensor_bytes({"features": features})
         entry = data + _checksum(image_sha256, data)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import lavis_cl
 from lavis_cl.datasets.base import Benchmark
-from lavis_cl.methods.registry import file_sha256
+from lavis_cl.plugins import file_sha256
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.config import ContinualConfig
 
@@ -43,6 +43,7 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
             "weights": model.BACKBONE.weight_sources(config.model.backbone),
             "fingerprint": model.backbone.fingerprint,
             "precision": str(model.dtype).removeprefix("torch."),
+            **model.backbone_code,
         },
         "sample_counts": {
             split: {task: len(shards) for task, shards in by_task.items()}
@@ -51,4 +52,5 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
         "data_sha256": data_checksums(benchmark),
         "versions": {"lavis-cl": lavis_cl.__version__, **{package: _version(package) for package in packages}},
         "config": sections,
+        "continued_from": config.base.lineage if config.base else [],
     }

@@ -50,6 +50,10 @@ class RunFolder(StoredRun):
         if (results := self.read_results()) and (changed := differences(results["data_sha256"], checksums)):
             raise UserError(f"{self.path} holds a run on other data ({', '.join(changed)} changed); {_ADVICE}")
 
+    def check_base(self, lineage: list[dict[str, Any]]) -> None:
+        if (results := self.read_results()) and results.get("continued_from", []) != lineage:
+            raise UserError(f"{self.path} holds a run that did not start from this run.continue_from; {_ADVICE}")
+
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Keeps a second run out of the folder, and copies the log into it."""

@@ -10,19 +10,31 @@ from lavis_cl.settings import require, require_fraction, require_not_negative, r
 
 
 @dataclass
-class RunSettings:
+class DeviceSettings:
+    """What any use of a model needs."""
+
+    seed: int = 0
+    device: str = "auto"
+    precision: str = "auto"
+    num_workers: int = 0
+    batch_size_eval: int = 32
+
+    def __post_init__(self) -> None:
+        require_one_of(self, device=["auto", "cpu", "cuda"], precision=["auto", "fp32", "bf16"])
+        require_positive(self, "batch_size_eval")
+        require_not_negative(self, "num_workers")
+
+
+@dataclass
+class RunSettings(DeviceSettings):
     task: str = "continual_vqa"
     runner: str = "runner_continual"
     output_dir: str = MISSING
-    seed: int = 0
+    continue_from: str | None = None
     eval_split: str = "test"
     shuffled_control: bool = False
     score_experts: bool = False
     tensorboard: bool = False
-
-    device: str = "auto"
-    precision: str = "auto"
-    num_workers: int = 0
     feature_cache_gb: float = 100.0
 
     checkpoint_minutes: float = 15.0
@@ -32,7 +44,6 @@ class RunSettings:
     target_rule: str = "most_frequent"
     max_epoch: int = 3
     batch_size_train: int = 16
-    batch_size_eval: int = 32
     accum_grad_iters: int = 1
     global_batch_size: int | None = None
 
@@ -48,19 +59,18 @@ class RunSettings:
     max_grad_norm: float | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         require_one_of(
             self,
             task=["continual_vqa"],
             runner=["runner_continual"],
-            eval_split=["val", "test"],
-            device=["auto", "cpu", "cuda"],
-            precision=["auto", "fp32", "bf16"],
+            eval_split=["train", "val", "test"],
             target_rule=["most_frequent", "sampled_weighted"],
             lr_sched=registry.list_lr_schedulers(),
         )
-        require_positive(self, "max_epoch", "batch_size_train", "batch_size_eval", "accum_grad_iters")
+        require_positive(self, "max_epoch", "batch_size_train", "accum_grad_iters")
         require_positive(self, "global_batch_size", "init_lr", "lr_decay_rate", "max_grad_norm")
-        require_not_negative(self, "num_workers", "feature_cache_gb", "min_lr", "warmup_lr", "warmup_steps")
+        require_not_negative(self, "feature_cache_gb", "min_lr", "warmup_lr", "warmup_steps")
         require_positive(self, "checkpoint_minutes", "checkpoint_steps", "keep_checkpoints")
         require_not_negative(self, "weight_decay")
         require(self.output_dir != "", "output_dir must not be empty")

@@ -102,7 +102,7 @@ def seeing_losses(backbone: Blip2T5Backbone, heads: nn.ModuleDict, scenes: Seque
     by_patch = [[cells.get(divmod(patch, 4)) for patch in range(16)] for cells in map(occupied_cells, scenes)]
     by_query = [corpus.by_query(scene) for scene in scenes]
     queries = backbone.query(features)
-    visual = backbone.t5_proj(queries)
+    visual = backbone.project(queries)
     phrases = embed_notes(backbone, [[corpus.phrase(group) for group in row] for row in by_query])
     fused = backbone.read(visual, [corpus.CAPTION_PROMPT] * len(scenes))
     return {

@@ -9,11 +9,11 @@ from lavis.models.blip2_models import blip2_t5 as lavis_blip2_t5
 from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 
-from lavis_cl.backbones import blip2_t5
+from lavis_cl.backbones import blip2, blip2_t5
 from lavis_cl.backbones.adapters import Adapters
 from lavis_cl.backbones.base import Decoding
 from lavis_cl.errors import UserError
-from lavis_cl.models import Blip2T5CL
+from lavis_cl.models.registry import MODELS
 from tests.lavis_models import TINY_T5, blip2_without_downloads, build
 from tests.tiny_runs import adapter, tensors, train
 
@@ -82,10 +82,10 @@ def test_full_size_names_and_shapes_equal_lavis(model_type, tmp_path):
     ):
         reference = lavis_blip2_t5.Blip2T5(t5_model=str(TINY_T5))
 
-    section = OmegaConf.load(Blip2T5CL.default_config_path(model_type)).model
+    section = OmegaConf.load(MODELS["blip2_t5_cl"].default_config_path(model_type)).model
     offline = {"random_weights": True, "t5_model": str(TINY_T5), "t5_config": section.get("t5_config", FLAN_T5_XL)}
-    with patch.object(blip2_t5, "_allocate"):
-        ours = blip2_t5.Blip2T5Backbone(Blip2T5CL.parse_config(OmegaConf.merge(section, offline)).backbone)
+    with patch.object(blip2, "_allocate"):
+        ours = blip2_t5.Blip2T5Backbone(MODELS["blip2_t5_cl"].parse_config(OmegaConf.merge(section, offline)).backbone)
 
     def shapes(model):
         return {name: tensor.shape for name, tensor in model.state_dict().items()}

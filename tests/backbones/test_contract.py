@@ -13,7 +13,7 @@ QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is t
 ANSWERS = ["a long answer", "red", "no", "2"]
 
 
-@pytest.fixture(params=["small_blip", "small_blip2"])
+@pytest.fixture(params=["small_blip", "small_blip2", "small_opt", "small_albef"])
 def section(request):
     return request.getfixturevalue(request.param)[1]
 
@@ -108,13 +108,13 @@ def test_bf16_keeps_adapters_in_fp32_and_stays_close(section, model, features):
 
 def test_text_that_spells_a_control_token_stays_text(model):
     tokenizer = model.backbone.tokenizer
-    ids, _ = model.backbone.tokenize([f"is {tokenizer.decode(model.backbone.end_token_id)} {{x}} a tag"])
+    ids, _ = model.backbone.target_tokens([f"is {tokenizer.decode(model.backbone.end_token_id)} {{x}} a tag"])
     assert ids[0].tolist().count(model.backbone.end_token_id) == 1
 
 
 def test_a_missing_or_misshapen_tensor_is_refused(section, tmp_path):
     weights = torch.load(section["pretrained"])["model"]
-    name = next(key for key in weights if key.endswith("attention.self.query.weight"))
+    name = next(key for key in weights if key.endswith(".attention.self.query.weight"))
     for damaged in ({k: v for k, v in weights.items() if k != name}, weights | {name: torch.zeros(3)}):
         torch.save({"model": damaged}, tmp_path / "damaged.pth")
         with pytest.raises(UserError, match=name):
@@ -130,7 +130,7 @@ def test_a_failed_download_is_named(section, tmp_path, name):
 
 def test_answers_that_cannot_be_written_are_found(model):
     long = "q z " * 20
-    lost = ["猫"] if model.settings.arch == "blip_vqa_cl" else []  # the other tokenizer works on bytes
+    lost = ["猫"] if "blip2" not in model.settings.arch else []  # the other tokenizers work on bytes
     assert model.backbone.unwritable({"Red", "007", "猫", long}) == [long, *lost]
 
 

@@ -133,7 +133,7 @@ LINE = '{"image": "photos/a.jpg", "question": "Why?", "answer": "rain", "task": 
 def test_a_bad_record_is_reported_by_file_and_line(root, name, content, message):
     (root / name).write_text(content, "utf-8")
     with pytest.raises(UserError, match=f"{name}.*{message}"):
-        builder("custom", root).build_datasets()
+        builder("custom", root).build_benchmark()
 
 
 def test_an_id_in_both_train_and_test_is_refused(root):

@@ -74,7 +74,7 @@ def test_too_large_a_file_is_refused_unread(tmp_path):
     with (tmp_path / "a.jpg").open("ab") as file:
         file.truncate(500_000_001)
     with pytest.raises(UserError, match=r"a\.jpg is larger than the limit of 500 MB"):
-        builder("custom", tmp_path, cache_dir=str(tmp_path)).build_datasets()
+        builder("custom", tmp_path, cache_dir=str(tmp_path)).build_benchmark()
 
 
 def test_text_cut_to_fit_the_model_is_counted_and_reported(tmp_path, monkeypatch, caplog):

@@ -18,7 +18,7 @@ def root(tmp_path):
 
 def build(root):
     settings = {"task_order": ["color"], "val_fraction": 0, "images_per_shard": 2, "cache_dir": str(root / "cache")}
-    return builder("uco_gqa", root, **settings).build_datasets().splits["train"]["color"]
+    return builder("uco_gqa", root, **settings).build_benchmark().splits["train"]["color"]
 
 
 def test_any_webdataset_reader_gets_the_original_bytes_with_all_their_questions(root):

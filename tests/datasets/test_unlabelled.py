@@ -19,7 +19,7 @@ def roots(tmp_path):
 
 def pool(roots, name, other):
     main = builder(name, roots[name], task_order=["color"], unlabelled={"name": other, "root": str(roots[other])})
-    benchmark = main.build_datasets(main.select())
+    benchmark = main.build_benchmark(main.select())
     add_unlabelled(benchmark, main, unlabelled_source(main, "zaf"))
     return [sample.record for sample in benchmark.unlabelled]
 

@@ -7,7 +7,8 @@ import pytest
 from lavis_cl.contract import ranks
 from lavis_cl.contract.checks import CHECKS, Case
 from lavis_cl.contract.fixtures import BACKBONES, write_projects
-from lavis_cl.methods.registry import METHODS, file_sha256
+from lavis_cl.methods.registry import METHODS
+from lavis_cl.plugins import file_sha256
 from tests.tiny_runs import CHECKOUT
 
 # Small buffers, so that they overflow, little work outside training, and settings that let a few steps count.

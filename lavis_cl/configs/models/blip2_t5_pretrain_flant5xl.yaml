@@ -9,12 +9,3 @@ model:
   image_size: 224
   num_query_token: 32
   vit_config: {patch_size: 14, embed_dim: 1408, depth: 39, num_heads: 16, mlp_ratio: 4.3637}
-
-preprocess:
-  # No crop, flip or colour change, even in training: they falsify answers about counts, sides and colours.
-  vis_processor:
-    train: {name: blip_image_eval, image_size: "${model.image_size}"}
-    eval: {name: blip_image_eval, image_size: "${model.image_size}"}
-  text_processor:
-    train: {name: blip_question}
-    eval: {name: blip_question}

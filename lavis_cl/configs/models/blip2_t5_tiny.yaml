@@ -13,12 +13,3 @@ model:
   qformer_config: {hidden_size: 128, num_hidden_layers: 3, num_attention_heads: 4, intermediate_size: 384}
 
   lora: {rank: 16, scale: 1.0, dropout: 0.0}
-
-preprocess:
-  # No crop, flip or colour change, even in training: they falsify answers about counts, sides and colours.
-  vis_processor:
-    train: {name: blip_image_eval, image_size: "${model.image_size}"}
-    eval: {name: blip_image_eval, image_size: "${model.image_size}"}
-  text_processor:
-    train: {name: blip_question}
-    eval: {name: blip_question}

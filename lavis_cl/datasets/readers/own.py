@@ -2,19 +2,20 @@
 
 import ast
 import json
+import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from lavis_cl.datasets.images import ImageFolder
+from lavis_cl.datasets.images import ImageFolder, check_image_file
 from lavis_cl.datasets.limits import check_record, check_text
-from lavis_cl.datasets.readers.rows import Row, read_rows
+from lavis_cl.datasets.readers.rows import Row, read_rows, read_text
 from lavis_cl.datasets.records import Record
-from lavis_cl.errors import UserError, unknown
+from lavis_cl.errors import UserError, located, unknown
 from lavis_cl.metrics.answers import fewest_references, normalize
 
 VQA_ANSWERS = 10
@@ -23,11 +24,45 @@ _AS_TYPED = str.maketrans("\u2018\u2019\u2013\u2014", "''--", "\u200b\ufeff")
 
 
 def read_labelled(
-    path: Path, split: str, images: ImageFolder, encoding: str | None = None
+    path: Path, split: str, images: ImageFolder, encoding: str | None = None, task: str | None = None, folder: str = ""
 ) -> Iterator[tuple[str, Record]]:
-    """(file and line, record) for questions that each name one task."""
-    for row, record in _read(path, split, images, encoding):
-        yield row.where, replace(record, task=_text(row, "task", row.fields.get("task")))
+    """(file and line, record) for questions that each name one task, or are all of `task`. Their images are in
+    `folder` of `images`."""
+    for row, record in _read(path, split, images, encoding, folder):
+        own = _text(row, "task", row.fields.get("task")) if not task or _is_given(row, "task") else task
+        if task and own.casefold() != task.casefold():
+            raise UserError(f"{row.where}: this question is of the task '{own}', and all were said to be of '{task}'")
+        yield row.where, replace(record, task=task or own)
+
+
+def read_questions(path: Path, image: Path | None, encoding: str | None = None) -> list[tuple[Path, str]]:
+    """(image, question), from a table or from text with one per line. `image` serves where a row names none."""
+    if path.suffix.lower() == ".txt":
+        lines = enumerate(read_text(path, encoding).split("\n"), 1)
+        rows: Iterable[Row] = (Row(f"{path}, line {n}", {"question": line}) for n, line in lines if line.strip())
+    else:
+        rows = read_rows(path, ("question",), encoding)
+    pairs = []
+    for row in rows:
+        if not (picture := path.parent / _image(row) if _is_given(row, "image") else image):
+            raise UserError(f"{row.where}: this question names no image; give one with --image")
+        with located(row.where):
+            check_image_file(picture)
+        pairs.append((picture, _text(row, "question", row.fields.get("question"))))
+    if not pairs:
+        raise UserError(f"{path} holds no questions")
+    return pairs
+
+
+def as_typed(text: str, what: str) -> str:
+    """One form for all the ways to type the same words."""
+    check_text(text, what)
+    text = " ".join(unicodedata.normalize("NFC", text).translate(_AS_TYPED).split())
+    if not text:
+        raise UserError(f"{what} is missing or empty")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise UserError(f"{what} holds a character that is not text")
+    return text
 
 
 def read_tagged(
@@ -56,7 +91,7 @@ def for_scorer(record: Record, scorer: str) -> Record:
     return replace(record, answers=tuple(map(normalize, record.answers))) if fewest_references(scorer) > 1 else record
 
 
-def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None) -> Iterator[tuple[Row, Record]]:
+def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None, folder: str = "") -> Iterator[tuple[Row, Record]]:
     seen: dict[str, str] = {}
     for number, row in enumerate(read_rows(path, ("image", "question"), encoding), 1):
         key = next((key for key in ("question_id", "id") if _is_given(row, key)), None)
@@ -65,14 +100,18 @@ def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None)
             raise UserError(f"{row.where}: the question id {id} is used already, in {seen[id]}")
         seen[id] = row.where
         question = _text(row, "question", row.fields.get("question"))
-        _text(row, "image", row.fields.get("image"))
-        image = row.fields["image"].strip().replace("\\", "/")  # not normalised: it must match the file's name
+        image = posixpath.join(folder, _image(row))
         images.first_use.setdefault(image, row.where)
         record = Record(id, image, question, _answers(row), task="")
         check_record(record, row.where)
         yield row, record
     if not seen:
         raise UserError(f"{path} holds no questions")
+
+
+def _image(row: Row) -> str:
+    _text(row, "image", row.fields.get("image"))
+    return row.fields["image"].strip().replace("\\", "/")  # not normalised: it must match the file's name
 
 
 def _is_given(row: Row, key: str) -> bool:
@@ -116,10 +155,6 @@ def _list_in_cell(row: Row, key: str, cell: str) -> Any:
 def _text(row: Row, key: str, value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise UserError(f"{row.where}: '{key}' must be text in quotes, not {json.dumps(value, default=str)[:60]}")
-    check_text(value or "", f"{row.where}: '{key}'")
-    text = " ".join(unicodedata.normalize("NFC", value or "").translate(_AS_TYPED).split())
-    if not text:
+    if not (value or "").strip():
         raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")
-    if re.search("[\0\ud800-\udfff]", text):
-        raise UserError(f"{row.where}: '{key}' holds a character that is not text")
-    return text
+    return as_typed(value, f"{row.where}: '{key}'")

@@ -33,11 +33,11 @@ def read_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -
     """`columns` are names that a table's header must have."""
     if path.suffix.lower() not in SUFFIXES:
         raise UserError(f"cannot read {path}; save it as CSV, JSON or JSON Lines, with the matching extension")
-    text = _read_text(path, encoding)
+    text = read_text(path, encoding)
     return _json_rows(path, text) if "json" in path.suffix.lower() else _table_rows(path, text, columns)
 
 
-def _read_text(path: Path, encoding: str | None) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
     if encoding:
         try:
             text = path.read_text(encoding)

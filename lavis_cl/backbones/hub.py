@@ -1,0 +1,119 @@
+"""A checkpoint as Hugging Face's transformers saves it, also in releases far newer than the one that LAVIS allows."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import snapshot_download
+from safetensors import safe_open
+from tokenizers import Tokenizer
+from torch import Tensor
+from transformers import PreTrainedTokenizerFast
+
+from lavis_cl.backbones.weights import locate, reading
+from lavis_cl.errors import UserError
+from lavis_cl.files import read_json
+
+# Hugging Face's name -> LAVIS's, for the image encoders of BLIP and BLIP-2.
+_VISION_NAMES = (
+    ("vision_model.", "visual_encoder."),
+    ("embeddings.class_embedding", "cls_token"),
+    ("embeddings.position_embedding", "pos_embed"),
+    ("embeddings.patch_embedding", "patch_embed.proj"),
+    ("encoder.layers", "blocks"),
+    ("self_attn.projection", "attn.proj"),
+    ("self_attn", "attn"),
+    ("layer_norm", "norm"),
+    ("post_layernorm", "norm"),
+)
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+
+
+def renamed(name: str, changes: Iterable[tuple[str, str]]) -> str:
+    for old, new in changes:
+        name = name.replace(old, new)
+    return name
+
+
+def vision_renamed(name: str) -> str:
+    return renamed(name, _VISION_NAMES) if name.startswith("vision_model.") else name
+
+
+class HubCheckpoint(Mapping[str, Tensor]):
+    """From a hub name or a folder. A tensor is read when it is asked for, and none is held."""
+
+    def __init__(self, source: str) -> None:
+        self.folder = Path(locate(source))
+        if not self.folder.is_dir():
+            wanted = ["*.json", "*.txt", "*.model", "*.safetensors"]  # not the *.bin copies of the same weights
+            self.folder = Path(snapshot_download(source, allow_patterns=wanted))
+        self._files = {name: path for path in self._weight_files() for name in _names(path)}
+
+    def _weight_files(self) -> list[Path]:
+        for name in _WEIGHT_FILES:
+            if (self.folder / name).is_file():
+                return [self.folder / name]
+            if (index := self.folder / f"{name}.index.json").is_file() and (shards := self._shards(index)):
+                return shards
+        raise UserError(f"{self.folder} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards")
+
+    def _shards(self, index: Path) -> list[Path]:
+        paths = [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+        return paths if any(map(Path.is_file, paths)) else []
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __getitem__(self, name: str) -> Tensor:
+        """In the smallest type that holds it exactly: the released BLIP-2 files are 16-bit weights widened to 32."""
+        path = self._files[name]
+        with reading(str(path)):  # opened anew each time, or the pages read so far would stay mapped
+            if path.suffix == ".bin":
+                tensor = _unpickled(path)[name]
+            else:
+                with safe_open(path, "pt") as file:
+                    tensor = file.get_tensor(name)
+        narrowed = (tensor.to(dtype) for dtype in (torch.bfloat16, torch.float16))
+        return next((small for small in narrowed if small.to(tensor.dtype).equal(tensor)), tensor)
+
+    def tokenizer(self, stock: Any) -> PreTrainedTokenizerFast:
+        """`stock` is the class that reads a folder without `tokenizer.json`."""
+        if not (path := self.folder / "tokenizer.json").is_file():
+            return stock.from_pretrained(self.folder)
+        described = read_json(path, object_hook=_as_old_tokenizers_wrote_it)
+        special = [token["content"] for token in described["added_tokens"] if token["special"]]
+        return PreTrainedTokenizerFast(
+            tokenizer_object=Tokenizer.from_str(json.dumps(described)),
+            eos_token="</s>",
+            pad_token="<pad>",
+            additional_special_tokens=special,
+        )
+
+
+def _unpickled(path: Path) -> dict[str, Tensor]:
+    return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+
+
+def _names(path: Path) -> list[str]:
+    with reading(str(path)):
+        if path.suffix == ".bin":
+            return list(_unpickled(path))
+        with safe_open(path, "pt") as file:
+            return file.keys()
+
+
+def _as_old_tokenizers_wrote_it(part: dict[str, Any]) -> dict[str, Any]:
+    """The `tokenizers` release that LAVIS needs cannot read two later changes of the format."""
+    if part.get("type") == "Metaspace":
+        part.setdefault("add_prefix_space", part.get("prepend_scheme") != "never")
+    if part.get("type") == "BPE":
+        part["merges"] = [pair if isinstance(pair, str) else " ".join(pair) for pair in part["merges"]]
+    return part

@@ -1,0 +1,20 @@
+# LAVIS's own `vqa` task and data set, on the validation questions of VQA v2. The model is the checkpoint's.
+# Most of them are training questions in VQACL and UCo-VQA: see docs/lavis.md.
+model:
+  checkpoint: null
+
+datasets:
+  coco_vqa:
+    type: eval
+    vis_processor:
+      eval: {name: blip_image_eval, image_size: "${model.image_size}"}
+
+run:
+  task: vqa
+  evaluate: true
+  test_splits: [val]
+  inference_method: generate
+  num_beams: ${model.decoding.num_beams}
+  max_len: ${model.decoding.max_new_tokens}
+  batch_size_eval: 32
+  output_dir: output/lavis

@@ -1,0 +1,67 @@
+"""BLIP-2 from Hugging Face's checkpoints. hub/make.py saved these with a current transformers."""
+
+import json
+import shutil
+import weakref
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+
+from lavis_cl.backbones.hub import HubCheckpoint
+from lavis_cl.errors import UserError
+from tests.lavis_models import build
+
+HUB = Path(__file__).parent / "hub"
+TYPES = {"t5": "hf_flant5xl", "opt": "hf_opt2.7b"}
+
+
+def load(language, folder=None, **changes):
+    section = {"arch": f"blip2_{language}_cl", "model_type": TYPES[language], "image_size": 28}
+    return build(section, pretrained=str(folder or HUB / language), **changes)
+
+
+@pytest.mark.parametrize("language", TYPES)
+def test_logits_equal_those_of_transformers(language):
+    model, path = load(language), HUB / f"{language}_expected.safetensors"
+    with safe_open(path, "pt") as file:
+        about, expected = json.loads(file.metadata()["about"]), load_file(path)
+    fused = model.backbone.fuse(model.encode_images(expected["pixels"]), about["prompts"])
+    ours = model.backbone.decode(fused, about["answers"])
+    for row, (logits, mask) in enumerate(zip(ours.logits, ours.mask.bool(), strict=True)):
+        torch.testing.assert_close(logits[mask], expected[f"logits_{row}"], atol=1e-4, rtol=1e-4)
+    assert len(model.answer(model.encode_images(expected["pixels"]), ["why?", "who?"])) == 2
+
+
+@pytest.mark.parametrize("language", TYPES)
+def test_tensors_are_read_one_at_a_time_and_let_go(language):
+    read, alive, most = HubCheckpoint.__getitem__, weakref.WeakValueDictionary(), []
+
+    def watched(checkpoint, name):
+        alive[name] = tensor = read(checkpoint, name)
+        most.append(len(alive))
+        return tensor
+
+    with patch.object(HubCheckpoint, "__getitem__", watched):
+        load(language)
+    assert len(most) > 50 and max(most) <= 3 and not alive  # the resized positions, the last tensor and this one
+
+
+def test_a_pickled_checkpoint_and_another_image_size_load(tmp_path):
+    shutil.copytree(HUB / "opt", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(HUB / "opt/model.safetensors"), tmp_path / "pytorch_model.bin")
+    model = load("opt", tmp_path, image_size=112)
+    assert model.backbone.fingerprint == load("opt").backbone.fingerprint
+    assert model.encode_images(torch.randn(1, 3, 112, 112)).shape[1] == 65
+
+
+def test_the_other_language_model_or_a_missing_shard_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"is BLIP-2 with opt, and this model\.arch needs BLIP-2 with t5"):
+        load("t5", HUB / "opt")
+    shutil.copytree(HUB / "t5", tmp_path, dirs_exist_ok=True)
+    (shard := max(tmp_path.glob("model-*.safetensors"))).unlink()
+    with pytest.raises(UserError, match=shard.name):
+        load("t5", tmp_path)
