@@ -8,6 +8,7 @@ __version__ = "0.1.0"
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     from lavis_cl import datasets, methods, models, runners, tasks
+    from lavis_cl.errors import UserError
     from lavis_cl.runners.asking import Reply, TrainedModel
 
-__all__ = ["Reply", "TrainedModel", "__version__", "datasets", "methods", "models", "runners", "tasks"]
+__all__ = ["Reply", "TrainedModel", "UserError", "__version__", "datasets", "methods", "models", "runners", "tasks"]

@@ -15,16 +15,16 @@ from typing import Any
 from lavis_cl import __version__
 from lavis_cl.datasets.images import check_image_file
 from lavis_cl.datasets.readers.own import read_questions
-from lavis_cl.models.peft_export import NAMINGS, export_adapter
-from lavis_cl.runners.asking import TrainedModel
 from lavis_cl.errors import Stopped, UserError
 from lavis_cl.metrics.answers import SCORERS
+from lavis_cl.models.peft_export import NAMINGS, export_adapter
 from lavis_cl.progress import is_first_process
 from lavis_cl.reports.export import FORMATS, export
 from lavis_cl.reports.rescore import rescore
 from lavis_cl.reports.stored import StoredRun
 from lavis_cl.reports.text import format_change, format_counts, format_results
 from lavis_cl.runners import commands, later, native, sweep
+from lavis_cl.runners.asking import TrainedModel
 from lavis_cl.runners.config import ContinualConfig
 
 QUICKSTART = Path(__file__).parent / "configs/quickstart.yaml"
@@ -55,7 +55,9 @@ def _ask(args: argparse.Namespace) -> None:
         check_image_file(args.image)
     elif not args.questions:
         raise UserError("--image is needed, unless a file of --questions names the images")
-    pairs = read_questions(args.questions, args.image, args.encoding) if args.questions else [(args.image, args.question)]
+    pairs = (
+        read_questions(args.questions, args.image, args.encoding) if args.questions else [(args.image, args.question)]
+    )
     model = TrainedModel(args.run, args.options)
     if args.write_as:
         if not (questions := model.write_questions(args.image, args.write_as, args.count)):
@@ -63,7 +65,9 @@ def _ask(args: argparse.Namespace) -> None:
         _say("\n".join(questions))
         return
     for (image, question), reply in zip(pairs, model.ask_each(pairs), strict=True):
-        line = {"image": str(image), "question": question} | (asdict(reply) if args.details else {"answer": reply.answer})
+        line = {"image": str(image), "question": question} | (
+            asdict(reply) if args.details else {"answer": reply.answer}
+        )
         _say(json.dumps(line, ensure_ascii=False) if args.questions or args.details else reply.answer)
 
 
@@ -149,7 +153,9 @@ def _add_ask_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--image", type=_path, metavar="FILE")
     what = command.add_mutually_exclusive_group(required=True)
     what.add_argument("--question", metavar="TEXT")
-    what.add_argument("--questions", type=_path, metavar="FILE", help="one per line in .txt, or CSV, JSON or JSON Lines")
+    what.add_argument(
+        "--questions", type=_path, metavar="FILE", help="one per line in .txt, or CSV, JSON or JSON Lines"
+    )
     what.add_argument("--write-as", metavar="TASK", help="have this task's expert write questions about the image")
     command.add_argument("--details", action="store_true", help="print the expert and its confidence too, as JSON")
     command.add_argument("--count", type=int, default=5, help="the most questions to write (default: 5)")
@@ -185,9 +191,7 @@ def _parser() -> argparse.ArgumentParser:
             (_add_ask_flags if action is _ask else _add_learn_flags)(command)
         elif action not in (_quickstart, _check_method):
             command.add_argument("--cfg-path", required=True, help="a project's YAML file")
-        command.add_argument(
-            "--options", metavar="KEY=VALUE", help="override keys of the configuration", **_SEVERAL
-        )
+        command.add_argument("--options", metavar="KEY=VALUE", help="override keys of the configuration", **_SEVERAL)
         if action is _prepare:
             command.add_argument("--counts-only", action="store_true", help="build no shards, and need no images")
         if action is _check_method:

@@ -15,7 +15,7 @@ S = TypeVar("S")
 _LATER_KEYS: dict[str, Any] = {
     "adapter_placement": "qformer",
     "router": "lstm",
-    "ridge_penalty": 1e-3,
+    "ridge_penalty": 0.01,
     "ridge_temperature": 0.1,
     "text_processor": {},
 }

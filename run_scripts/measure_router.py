@@ -30,7 +30,9 @@ def vqa_questions(data: Path, split: str) -> tuple[Tasks, Tasks]:
 
     def read(name: str) -> Tasks:
         tasks = defaultdict(list)
-        for line in map(json.loads, gzip.open(data / f"questions_only/{name}.jsonl.gz")):
+        for line in map(
+            json.loads, gzip.decompress((data / f"questions_only/{name}.jsonl.gz").read_bytes()).splitlines()
+        ):
             if task := vqacl_task(line["question_type"], line["question"]):
                 tasks[task].append(line["question"])
         return tasks

@@ -12,10 +12,10 @@ import torch
 from lavis.common.registry import registry
 from lavis.common.utils import get_abs_path
 from lavis.models import eva_vit, med, vit
+from lavis.models.albef_models.albef_vqa import AlbefVQA
 from lavis.models.blip2_models import Qformer, blip2, blip2_opt, blip2_t5
 from lavis.models.blip_models.blip_vqa import BlipVQA
 from omegaconf import OmegaConf
-from lavis.models.albef_models.albef_vqa import AlbefVQA
 from tokenizers import ByteLevelBPETokenizer
 from transformers import BertTokenizer, GPT2Tokenizer
 

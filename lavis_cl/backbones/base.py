@@ -75,8 +75,11 @@ class BackboneSettings:
         for section, keys in known.items():
             for key in getattr(self, section).keys() - keys:
                 raise unknown("key", key, keys, prefix=f"model.{section}.")
-        patch = getattr(self, "vit_config", {}).get("patch_size", 16)
-        require(self.image_size % patch == 0, f"image_size must be a multiple of the patch size, {patch}")
+
+    def check_patches(self, vit_config: Mapping[str, Any]) -> None:
+        """Or the image's right and lower edges would be dropped."""
+        if self.image_size % (patch := vit_config.get("patch_size", 16)):
+            raise UserError(f"model.image_size must be a multiple of the patch size, {patch}")
 
 
 def masked_mean(values: Tensor, mask: Tensor) -> Tensor:

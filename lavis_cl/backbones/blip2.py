@@ -50,6 +50,8 @@ class Blip2Settings(BackboneSettings):
             qformer_config=Qformer.BertConfig().to_dict(),
             **{f"{language}_config": config_class().to_dict()},
         )
+        if not self.is_from_hub:
+            self.check_patches(self.vit_config)
         is_sized = getattr(self, f"{language}_config")
         require(self.random_weights or not is_sized, f"{language}_config is for random weights; a folder has its own")
         for key in self.source_keys(language):
@@ -146,6 +148,7 @@ class Blip2Backbone(Backbone):
         load_weights(self, read_weights(self.settings.pretrained), self.settings.pretrained, needed=bridge)
 
     def _load_from_hub(self, stored: HubBlip2) -> None:
+        self.settings.check_patches(stored.vit_config)
         self.tokenizer = stored.checkpoint.tokenizer(self.Tokenizer)
         config = self._hub_config(stored.language_config)
         self._build_vision(stored.vit_config, stored.qformer_config, stored.queries, config)

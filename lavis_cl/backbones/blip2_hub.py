@@ -62,7 +62,9 @@ class HubBlip2(Mapping[str, Tensor]):
             "mlp_ratio": (vision["intermediate_size"] + 0.5) / vision["hidden_size"],  # LAVIS rounds the product down
         }
         qformer = config.get("qformer_config", {})
-        self.qformer_config = {key.replace("frequency", "freq"): qformer[key] for key in _QFORMER_KEYS if key in qformer}
+        self.qformer_config = {
+            key.replace("frequency", "freq"): qformer[key] for key in _QFORMER_KEYS if key in qformer
+        }
         self.queries: int = config.get("num_query_tokens", 32)
 
         self._stored = {vision_renamed(renamed(name, _names(language))): name for name in self.checkpoint}

@@ -40,6 +40,7 @@ class BlipVQASettings(BackboneSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_sizes(vit_config=inspect.signature(VisionTransformerEncoder).parameters, med_config=med_defaults())
+        self.check_patches(self.vit_config)
         require(not is_weight_file(self.tokenizer), "tokenizer must be a Hugging Face name or folder, not a file")
 
 

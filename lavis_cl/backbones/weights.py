@@ -67,7 +67,9 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: str, 
     for name, parameter in module.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     found = {parameter: name for parameter, own in names.items() for name in own if name in weights}
-    missing = [own[0] for parameter, own in names.items() if own[0].startswith(tuple(needed)) and parameter not in found]
+    missing = [
+        own[0] for parameter, own in names.items() if own[0].startswith(tuple(needed)) and parameter not in found
+    ]
     if missing:
         raise UserError(f"{source} does not fit this model: it lacks {len(missing)} tensors, such as {missing[0]}")
     for parameter, name in found.items():

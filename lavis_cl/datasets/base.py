@@ -131,7 +131,9 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
     def build_benchmark(self, chosen: Selection | None = None) -> Benchmark:
         """Builds the shards that the cache lacks."""
         chosen = chosen or self.select()
-        splits = [split for split in SPLITS if split == chosen.eval_split or (split == "train" and not self.scoring_only)]
+        splits = [
+            split for split in SPLITS if split == chosen.eval_split or (split == "train" and not self.scoring_only)
+        ]
         self.check(chosen, splits)
         requests = [ShardRequest(s, task, chosen.records[s, task], self.images) for s in splits for task in self.tasks]
         tests = {name: test for name, test in chosen.compositional.items() if test.records}
@@ -258,4 +260,6 @@ class FolderBuilder(ContinualBuilder):
 
 def continual_builders() -> dict[str, type[ContinualBuilder]]:
     """Those in LAVIS's registry that are ours."""
-    return {name: cls for name, cls in registry.mapping["builder_name_mapping"].items() if issubclass(cls, ContinualBuilder)}
+    return {
+        name: cls for name, cls in registry.mapping["builder_name_mapping"].items() if issubclass(cls, ContinualBuilder)
+    }

@@ -87,7 +87,11 @@ class CustomBuilder(FolderBuilder):
         """By split."""
         named = {"train": self.settings.train_file, "test": self.settings.test_file}
         if any(named.values()):
-            files = {split: self.need_for(split, name, advice=f"see {self.key}.{split}_file") for split, name in named.items() if name}
+            files = {
+                split: self.need_for(split, name, advice=f"see {self.key}.{split}_file")
+                for split, name in named.items()
+                if name
+            }
         else:
             files = {split: self._file(split) for split in SPLITS}
         if not (found := {split: path for split, path in files.items() if path}):

@@ -63,5 +63,7 @@ class ScoredQuestions(_Questions, VQAEvalDataset):
         ]
         path = cache_dir / "votes" / f"{hashlib.sha256(json.dumps(entries).encode()).hexdigest()[:16]}.json"
         header = dict.fromkeys(("info", "task_type", "data_type", "data_subtype", "license"), "")
-        write_json(path, header | {"questions": [{"question_id": n} for n in self.question_ids], "annotations": entries})
+        write_json(
+            path, header | {"questions": [{"question_id": n} for n in self.question_ids], "annotations": entries}
+        )
         self.coco_fmt_qust_file = self.coco_fmt_anno_file = str(path)

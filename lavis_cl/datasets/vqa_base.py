@@ -18,7 +18,10 @@ _OFFICIAL = [
     for part in ("train2014", "val2014")
 ]
 _LAVIS = ("vqa_train.json", "vqa_val.json")
-_READERS: dict[str, Any] = {"vqa_v2": (vqa.read_vqa, _OFFICIAL), "lavis": (vqa.read_lavis_vqa, [(name,) for name in _LAVIS])}
+_READERS: dict[str, Any] = {
+    "vqa_v2": (vqa.read_vqa, _OFFICIAL),
+    "lavis": (vqa.read_lavis_vqa, [(name,) for name in _LAVIS]),
+}
 SOURCE_NAMES = {
     "vqa_v2": "the VQA v2 files",
     "lavis": "LAVIS's VQA lists, with the question types derived from the text",

@@ -15,12 +15,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Decoding, Exercise, Fused, Generation
+from lavis_cl.backbones.base import Backbone, Decoding, Exercise, Generation
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, TaskData, text_bytes
 from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
 from lavis_cl.methods.parts.ridge import RidgeRouter
-from lavis_cl.methods.parts.router import LstmRouter, words
+from lavis_cl.methods.parts.router import LstmRouter
 from lavis_cl.methods.registry import register_method
 from lavis_cl.settings import require, require_one_of, require_positive
 
@@ -42,9 +42,8 @@ class DualMoESettings:
     question_decoding: QuestionDecoding = field(default_factory=QuestionDecoding)
     question_lr_scale: float = 1.0
     answer_table_size: int = 100
-    fusion_choice: str = "confidence"
     router: str = "lstm"
-    ridge_penalty: float = 1e-3
+    ridge_penalty: float = 0.01
     ridge_temperature: float = 0.1
     router_width: int = 128
     router_steps: int = 500
@@ -151,6 +150,17 @@ class DualMoE(Method):
     def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
         return self.answer_with(vqa(expert), features, questions)
 
+    def confidences(self, questions: Sequence[str]) -> list[float]:
+        return [max(row) for row in self.router.probabilities(self._cleaned(questions)).tolist()]
+
+    def write_as(self, expert: int, features: Tensor) -> list[Generation]:
+        """Each question is for an answer drawn from the expert's table."""
+        table = self.answer_tables[expert]
+        drawn = random.choices(list(table), weights=list(table.values()), k=len(features))
+        with self.backbone.adapters.use(vqg(expert)):
+            fused = self.backbone.fuse(features, self._writing_prompts(expert, [[answer] for answer in drawn]))
+            return self.backbone.generate(fused, self.settings.question_decoding)
+
     def export_state(self) -> dict[str, Any]:
         return {"answer_tables": self.answer_tables} | self._router_sums()
 
@@ -174,11 +184,8 @@ class DualMoE(Method):
     def _writing_prompts(self, expert: int, answers: Sequence[Sequence[str]]) -> list[str]:
         return [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]
 
-    def _fuse_answers(self, expert: int, features: Tensor, answers: Sequence[Sequence[str]]) -> Fused:
-        return self.backbone.fuse(features, self._writing_prompts(expert, answers))
-
     def _write_questions(self, task: TaskData) -> list[tuple[list[Candidate], dict[str, int]]]:
-        """Each earlier expert writes one question per training record, for an answer drawn from its table."""
+        """Each earlier expert writes one question per training record."""
         if not self.newest or not (self.settings.fusion or isinstance(self.router, LstmRouter)):
             return []
         images = sorted({record.image for record in task.records})
@@ -187,30 +194,18 @@ class DualMoE(Method):
         if count := self.settings.questions_per_expert:
             records = list(islice(cycle(random.sample(records, len(records))), count))
 
-        def write(batch: Batch) -> list[tuple[tuple[str, Generation], ...]]:
-            by_expert = []
-            for expert, table in enumerate(self.answer_tables):
-                drawn = random.choices(list(table), weights=list(table.values()), k=len(batch))
-                with self.backbone.adapters.use(vqg(expert)):
-                    fused = self._fuse_answers(expert, batch.features, [[answer] for answer in drawn])
-                    by_expert.append(zip(drawn, self.backbone.generate(fused, self.settings.question_decoding), strict=True))
-            return list(zip(*by_expert, strict=True))
+        def write(batch: Batch) -> list[tuple[Generation, ...]]:
+            return list(zip(*(self.write_as(expert, batch.features) for expert in range(self.newest)), strict=True))
 
         by_record = task.map(write, records, "writing questions")
-        return [well_formed([r.image for r in records], *zip(*pairs, strict=True)) for pairs in zip(*by_record, strict=True)]
+        return [well_formed([r.image for r in records], written) for written in zip(*by_record, strict=True)]
 
     def _answer_most_confident(self, task: TaskData, expert: int, candidates: Sequence[Candidate]) -> list[Record]:
         name = self.tasks[expert]
-        chosen, choice = most_confident(candidates, self.settings.fusion_percentile), self.settings.fusion_choice
-        count = len(chosen)
-        if choice != "confidence":
-            chosen = random.sample(candidates, count if choice == "variety" else len(candidates))
         asked = [
-            Record(f"generated-{expert}-{index}", c.image, c.question, (c.answer,), name, generated=True)
-            for index, c in enumerate(chosen)
+            Record(f"generated-{expert}-{index}", c.image, c.question, (), name, generated=True)
+            for index, c in enumerate(most_confident(candidates, self.settings.fusion_percentile))
         ]
         answer = partial(self.answer_as, expert)
         texts = task.map(lambda batch: answer(batch.features, batch.questions), asked, f"answering {name} questions")
-        if choice == "round_trip":
-            return [r for r, text in zip(asked, texts, strict=True) if words(text) == words(r.target)][:count]
         return [replace(record, answers=(text,)) for record, text in zip(asked, texts, strict=True) if text]

@@ -52,7 +52,9 @@ class NativeModel(ContinualModel):
         checkpoint: Any = checkpoint_of(changes)
         stored = checkpoint.project()["model"]
         if (given := changes.get("model_type", stored["model_type"])) != stored["model_type"]:
-            raise UserError(f"{checkpoint.folder} was trained with model.model_type={stored['model_type']}, not {given}")
+            raise UserError(
+                f"{checkpoint.folder} was trained with model.model_type={stored['model_type']}, not {given}"
+            )
         lavis_keys = ("finetuned", "load_finetuned", "use_grad_checkpoint")
         section = OmegaConf.merge(stored, {key: value for key, value in changes.items() if key not in lavis_keys})
         settings = parse_model(as_dict(section), cls.BACKBONE)

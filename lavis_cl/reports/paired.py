@@ -40,4 +40,6 @@ def paired(comparison: Comparison) -> Table:
         f"In points: each method minus {first.label}, on the same questions, seeds and task orders. The 95% interval "
         "covers the sample of questions, and with several pairs of runs their spread too."
     )
-    return Table("paired", "Paired differences", caption, ["Method", "Test", "Difference", "Low", "High", "Pairs"], rows)
+    return Table(
+        "paired", "Paired differences", caption, ["Method", "Test", "Difference", "Low", "High", "Pairs"], rows
+    )

@@ -41,7 +41,10 @@ def format_counts(chosen: Selection, tasks: Sequence[str], published: Mapping[st
 def format_change(before: dict[str, Any], after: dict[str, Any]) -> str:
     """Two evaluations on the same questions."""
     first, second = (dict(zip(r["tasks"], r["matrix"][-1], strict=True)) for r in (before, after))
-    rows = [[label, *(row[t] for t in first), fmean(row[t] for t in first)] for label, row in (("before", first), ("after", second))]
+    rows = [
+        [label, *(row[t] for t in first), fmean(row[t] for t in first)]
+        for label, row in (("before", first), ("after", second))
+    ]
     title = f"Old tasks, on {after['benchmark']['name']}, accuracy in percent (scorer {after['scorer']})"
     return f"{title}\n{_aligned([['', *first, 'mean'], *rows])}"
 

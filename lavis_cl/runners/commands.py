@@ -10,12 +10,12 @@ from lavis.tasks import setup_task
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.unlabelled import add_unlabelled
 from lavis_cl.errors import UserError
-from lavis_cl.plugins import file_sha256
+from lavis_cl.methods.base import Method
 from lavis_cl.models.checkpoint import Checkpoint
+from lavis_cl.plugins import file_sha256
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.continual import RunnerContinual
 from lavis_cl.runners.devices import choose_device, choose_dtype, process_group
-from lavis_cl.methods.base import Method
 from lavis_cl.runners.fairness import check_fair
 from lavis_cl.runners.provenance import data_checksums
 from lavis_cl.runners.run_folder import RunFolder

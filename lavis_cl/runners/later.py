@@ -27,7 +27,9 @@ class Lesson:
     old_benchmarks: bool = False  # whether to score the test sets that the old run itself was scored on
 
 
-def learn(run: Path, lesson: Lesson, out: Path, options: Sequence[str] = ()) -> tuple[Results, list[tuple[Results, Results]]]:
+def learn(
+    run: Path, lesson: Lesson, out: Path, options: Sequence[str] = ()
+) -> tuple[Results, list[tuple[Results, Results]]]:
     """With the old run's settings, except for `options`. The old run is only read.
 
     Returns the new run's results, and for each old test set its evaluations before and after.

@@ -91,8 +91,9 @@ class NativeConfig(Config):
         builder = continual_builders()[self.dataset](self.datasets_cfg[self.dataset])
         if self.run_cfg.task != (task := "vqa" if fewest_references(builder.scorer) > 1 else "gqa"):
             raise UserError(f"the answers of {builder.key} need run.task={task}")
-        for split in self.run.test_splits if self.checkpoint else ():
-            check_fair(self.checkpoint, builder, split)
+        if self.checkpoint:
+            for split in self.run.test_splits:
+                check_fair(self.checkpoint, builder, split)
 
     def _check_stock(self) -> None:
         """Also drops the splits that are not scored, or LAVIS would download and read them."""

@@ -5,8 +5,8 @@ from typing import Any
 
 import lavis_cl
 from lavis_cl.datasets.base import Benchmark
-from lavis_cl.plugins import file_sha256
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.plugins import file_sha256
 from lavis_cl.runners.config import ContinualConfig
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from lavis_cl.backbones import blip2, blip2_t5
 from lavis_cl.backbones.adapters import Adapters
-from lavis_cl.backbones.base import Decoding
+from lavis_cl.backbones.base import Decoding, Exercise
 from lavis_cl.errors import UserError
 from lavis_cl.models.registry import MODELS
 from tests.lavis_models import TINY_T5, blip2_without_downloads, build
@@ -124,3 +124,23 @@ def test_full_size_takes_a_step_and_answers(tmp_path):
     assert results["training"][0]["trainable_parameters"] == 2 * 9_437_184
     for name in ("vqa_0", "vqg_0"):
         assert all(value.any() for key, value in adapter(tensors(tmp_path, 1), name).items() if "lora_B" in key)
+
+
+@pytest.mark.parametrize(
+    ("placement", "parts"),
+    [("qformer", {"Qformer"}), ("language_model", {"t5_model"}), ("both", {"Qformer", "t5_model"})],
+)
+def test_every_placed_adapter_learns_and_acts_in_generation_as_in_training(small_blip2, placement, parts):
+    backbone = build(small_blip2[1], adapter_placement=placement, lora={"dropout": 0}).backbone
+    backbone.adapters.add("a")
+    backbone.adapters.train_only("a")
+    parameters = backbone.adapters.parameters("a")
+    assert {key.partition(".")[0] for key in parameters} == parts
+    for parameter in parameters.values():
+        parameter.data.normal_(std=0.2)
+    features = backbone.encode_images(torch.randn(4, 3, 32, 32))
+    backbone.decode_each([Exercise("a", features, PROMPTS, ANSWERS)])[0].cross_entropy().sum().backward()
+    assert all(parameter.grad.any() for parameter in parameters.values())
+    with backbone.adapters.use("a"):
+        found = backbone.search(backbone.fuse(features, PROMPTS), Decoding(num_beams=1))
+    assert found.logits.argmax(2)[found.mask.bool()].equal(found.targets[found.mask.bool()])

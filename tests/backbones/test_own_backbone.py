@@ -36,7 +36,9 @@ def test_it_trains_is_scored_and_answers(request, fixture, tmp_path):
     assert ("file_sha256" in results["backbone"]) == ("backbone_file" in section)
     scored = commands.evaluate(ContinualConfig(project, [*small, f"model.checkpoint={tmp_path}"]))
     assert scored["matrix"][-1] == results["matrix"][-1]
-    assert TrainedModel(tmp_path).ask(render(draw_scene(random.Random(0), "test")), "how many?").expert in results["tasks"]
+    assert (
+        TrainedModel(tmp_path).ask(render(draw_scene(random.Random(0), "test")), "how many?").expert in results["tasks"]
+    )
 
 
 def test_an_unknown_arch_points_to_the_key(tmp_path):

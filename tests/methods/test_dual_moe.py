@@ -62,7 +62,7 @@ def test_without_fusion_each_expert_equals_sequential_fine_tuning(tmp_path):
 
 def test_a_perfect_router_forgets_nothing(tmp_path):
     records = config(tmp_path).builder.select().records
-    task_of = {r.question: TASKS.index(r.task) for group in records.values() for r in group if r.task in TASKS}
+    task_of = {r.question.lower(): TASKS.index(r.task) for group in records.values() for r in group}
     with patch.object(LstmRouter, "route", lambda _, questions: [task_of.get(q, 0) for q in questions]):
         outcome = train(tmp_path)
     assert outcome["metrics"]["af"] == outcome["metrics"]["ffm"] == 0
@@ -171,7 +171,8 @@ def test_the_router_learns_old_tasks_from_all_generated_questions_and_no_real_on
     *old, current = losses.call_args.args[1]
     reports = outcome["training"][2]["generated_questions"]
     assert [len(questions) for questions in old] == [report["well_formed"] for report in reports.values()]
-    assert sorted(current) == sorted(r.question for r in config(tmp_path).builder.select().records["train", "shape"])
+    real = config(tmp_path).builder.select().records["train", "shape"]
+    assert sorted(current) == sorted(record.question.lower() for record in real)
     assert outcome["router_accuracy"] > 90
 
 

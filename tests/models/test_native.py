@@ -32,7 +32,9 @@ def test_load_model_takes_the_method_and_its_tasks_from_the_checkpoint(finished_
 
 def test_the_signature_is_lavis_s_and_the_zoo_lists_the_models():
     model = load_model("blip2_t5_cl", "tiny")
-    assert list(inspect.signature(type(model).predict_answers).parameters) == list(inspect.signature(Blip2T5.predict_answers).parameters)
+    assert list(inspect.signature(type(model).predict_answers).parameters) == list(
+        inspect.signature(Blip2T5.predict_answers).parameters
+    )
     assert "tiny" in dict(model_zoo)["blip2_t5_cl"] and "blip2_opt_cl" in str(model_zoo)
     batch = {"image": torch.zeros(1, 3, 64, 64), "text_input": "why?"}
     assert model.predict_answers(batch, prompt="Question: {} Short answer:") == model.predict_answers(batch)

@@ -1,11 +1,13 @@
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 import torch
 from PIL import Image
 
-from lavis_cl import TrainedModel
+from lavis_cl import Reply, TrainedModel
+from lavis_cl.backbones import Backbone
 from lavis_cl.cli import main
 from lavis_cl.errors import UserError
 from tests.tiny_runs import TASKS, predictions, scored_pictures, train
@@ -30,14 +32,18 @@ def test_replies_are_those_that_the_run_was_scored_on(finished_run, asked):
     with torch.no_grad():
         expected = model._model.method.router([lines[0]["question"]]).softmax(1).max().item()
     reply = model.ask(Image.open(folder / lines[0]["image"]).convert("RGBA"), f"  {lines[0]['question'].upper()}\n")
-    assert model.tasks == TASKS and reply.answer == lines[0]["prediction"] and reply.confidence == pytest.approx(expected)
+    assert (
+        model.tasks == TASKS and reply.answer == lines[0]["prediction"] and reply.confidence == pytest.approx(expected)
+    )
 
 
 def test_the_command_takes_a_question_or_a_file_as_users_save_it(finished_run, asked, capsys, tmp_path):
     lines, folder = asked
     first, image = lines[0], folder / lines[0]["image"]
     assert ask(capsys, finished_run, "--image", image, "--question", first["question"]) == [first["prediction"]]
-    (details,) = map(json.loads, ask(capsys, finished_run, "--image", image, "--question", first["question"], "--details"))
+    (details,) = map(
+        json.loads, ask(capsys, finished_run, "--image", image, "--question", first["question"], "--details")
+    )
     assert details["expert"] == first["expert"] and 1 / 3 < details["confidence"] <= 1
 
     same = [line for line in lines if line["image"] == first["image"]]
@@ -72,11 +78,12 @@ def test_bad_input_is_named(finished_run, asked, capsys, tmp_path):
 
 
 def test_a_copied_checkpoint_of_another_method_answers_and_disjoint_styles_are_undone(asked, tmp_path):
-    train(tmp_path / "run", "model.method.name=vanilla", "datasets.scenes.answers=disjoint", "datasets.scenes.task_order=[shape]", "run.init_lr=0.01", "run.max_epoch=8")
+    disjoint = ["datasets.scenes.answers=disjoint", "datasets.scenes.task_order=[shape]"]
+    train(tmp_path / "run", "model.method.name=vanilla", *disjoint)
     model = TrainedModel(shutil.copytree(tmp_path / "run/checkpoints/task_01", tmp_path / "copy"))
-    lines = predictions(tmp_path / "run", "task_01")
-    replies = list(model.ask_each((asked[1] / line["image"], line["question"]) for line in lines))
-    assert [r.written for r in replies] == [line["prediction"] for line in lines]
-    assert any(r.written == f"it's {r.answer}" for r in replies) and {(r.expert, r.confidence) for r in replies} == {(None, None)}
+    image = asked[1] / asked[0][0]["image"]
+    with patch.object(Backbone, "write", return_value=["it's circle", "001"]):
+        replies = list(model.ask_each([(image, "which shape?"), (image, "is it red?")]))
+    assert replies == [Reply("circle", "it's circle", None, None), Reply("no", "001", None, None)]
     with pytest.raises(UserError, match="no experts that write"):
-        model.write_questions(asked[1] / lines[0]["image"], "shape")
+        model.write_questions(image, "shape")

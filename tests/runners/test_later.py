@@ -45,7 +45,12 @@ def test_learn_needs_no_old_training_data_and_leaves_the_old_run_alone(tmp_path,
     old, new, data = tmp_path / "old", tmp_path / "new", tmp_path / "data"
     write_file(data / "train/train.csv", "train", "count", "location")
     write_file(data / "test.csv", "test", "count", "location")
-    files = {"root": str(data), "train_file": "train/train.csv", "test_file": "test.csv", "cache_dir": str(tmp_path / "cache")}
+    files = {
+        "root": str(data),
+        "train_file": "train/train.csv",
+        "test_file": "test.csv",
+        "cache_dir": str(tmp_path / "cache"),
+    }
     project = config(old).sections() | {"datasets": {"custom": files}}
     (tmp_path / "project.yaml").write_text(json.dumps(project))
     assert main(["train", "--cfg-path", str(tmp_path / "project.yaml")]) == 0
@@ -67,7 +72,18 @@ def test_learn_needs_no_old_training_data_and_leaves_the_old_run_alone(tmp_path,
     lines = (new / "predictions/task_01.jsonl").read_text().splitlines()
     assert {json.loads(line)["image"].startswith(str(test_file.parent)) for line in lines} == {True}
 
-    assert main(["learn", *map(str, [new, "--train", write_file(tmp_path / "d/x.csv", "train", "color"), "--out", tmp_path / "newer"])]) == 0
+    assert (
+        main(
+            [
+                "learn",
+                *map(
+                    str,
+                    [new, "--train", write_file(tmp_path / "d/x.csv", "train", "color"), "--out", tmp_path / "newer"],
+                ),
+            ]
+        )
+        == 0
+    )
     assert "Scored on the TRAINING questions" in capsys.readouterr().out
     assert TrainedModel(tmp_path / "newer").tasks == ["count", "location", "shape", "color"]
 

@@ -52,7 +52,9 @@ def test_the_shipped_gqa_file_agrees_with_our_score_on_one_rank_and_two(finished
     (stored,) = tmp_path.glob("out/gqa_*/result/val_vqa_result.json")
     assert [entry["pred_ans"] for entry in json.loads(stored.read_text())] == [line["prediction"] for line in lines]
     assert registry.mapping["paths"] == paths
-    done = launch(2, script="evaluate.py", arguments=[project, "--options", *options, f"run.output_dir={tmp_path / 'two'}"])
+    done = launch(
+        2, script="evaluate.py", arguments=[project, "--options", *options, f"run.output_dir={tmp_path / 'two'}"]
+    )
     assert json.loads(done.stdout) == metrics
 
 
@@ -113,6 +115,9 @@ def test_stock_models_train_and_are_scored_on_our_builders(small_blip, small_bli
 
     train = load_dataset("custom", tmp_path / "project.yaml")["train"]
     batch = train.collater([train[index] for index in range(len(train))])
-    assert sorted(batch["weight"].tolist()) == pytest.approx([0.1, 0.2, 0.8, 0.9, 1]) and "custom" in dataset_zoo.get_names()
+    assert (
+        sorted(batch["weight"].tolist()) == pytest.approx([0.1, 0.2, 0.8, 0.9, 1])
+        and "custom" in dataset_zoo.get_names()
+    )
     with torch.no_grad():
         assert all(model(dict(batch))["loss"].isfinite() for model in (small_blip[0], small_blip2[0]))

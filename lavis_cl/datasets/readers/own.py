@@ -91,7 +91,9 @@ def for_scorer(record: Record, scorer: str) -> Record:
     return replace(record, answers=tuple(map(normalize, record.answers))) if fewest_references(scorer) > 1 else record
 
 
-def _read(path: Path, id_prefix: str, images: ImageFolder, encoding: str | None, folder: str = "") -> Iterator[tuple[Row, Record]]:
+def _read(
+    path: Path, id_prefix: str, images: ImageFolder, encoding: str | None, folder: str = ""
+) -> Iterator[tuple[Row, Record]]:
     seen: dict[str, str] = {}
     for number, row in enumerate(read_rows(path, ("image", "question"), encoding), 1):
         key = next((key for key in ("question_id", "id") if _is_given(row, key)), None)
@@ -155,6 +157,6 @@ def _list_in_cell(row: Row, key: str, cell: str) -> Any:
 def _text(row: Row, key: str, value: Any) -> str:
     if value is not None and not isinstance(value, str):
         raise UserError(f"{row.where}: '{key}' must be text in quotes, not {json.dumps(value, default=str)[:60]}")
-    if not (value or "").strip():
+    if not value or not value.strip():
         raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")
     return as_typed(value, f"{row.where}: '{key}'")

@@ -20,14 +20,13 @@ class Candidate:
     image: str
     question: str
     confidence: float
-    answer: str = ""  # that it was written for
 
 
-def well_formed(images: Sequence[str], answers: Sequence[str], generations: Sequence[Generation]) -> tuple[list[Candidate], dict[str, int]]:
+def well_formed(images: Sequence[str], generations: Sequence[Generation]) -> tuple[list[Candidate], dict[str, int]]:
     """Drops what is empty, never ended, or repeats an (image, question). Also returns the count of each."""
     counts = Counter(generated=len(generations), empty=0, unfinished=0, repeated=0)
     candidates: dict[tuple[str, ...], Candidate] = {}
-    for image, answer, generation in zip(images, answers, generations, strict=True):
+    for image, generation in zip(images, generations, strict=True):
         key = (image, *words(generation.text))
         if not generation.ended:
             counts["unfinished"] += 1
@@ -36,7 +35,7 @@ def well_formed(images: Sequence[str], answers: Sequence[str], generations: Sequ
         elif key in candidates:
             counts["repeated"] += 1
         else:
-            candidates[key] = Candidate(image, generation.text.rstrip("? ") + "?", generation.log_prob, answer)
+            candidates[key] = Candidate(image, generation.text.rstrip("? ") + "?", generation.log_prob)
     return list(candidates.values()), dict(counts)
 
 

@@ -50,6 +50,9 @@ class LstmRouter(nn.Module):
             pooled = states.masked_fill(is_padding[..., None], -torch.inf).amax(1)
             return torch.cat([output(pooled) for output in self.outputs], dim=1)
 
+    def probabilities(self, questions: Sequence[str]) -> Tensor:
+        return self(questions).softmax(1)
+
     def route(self, questions: Sequence[str]) -> list[int]:
         return self(questions).argmax(1).tolist()
 

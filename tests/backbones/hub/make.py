@@ -57,7 +57,10 @@ for language, shard_size in ((t5, "60KB"), (opt, "1GB")):
     for parameter in model.parameters():  # values that 16 bits hold exactly, as in the released files
         parameter.copy_((parameter + 0.25 * torch.randn(parameter.shape)).bfloat16())
     pixels = torch.randn(len(PROMPTS), 3, 28, 28)
-    found = {f"logits_{n}": logits(model, tokenizer, *row) for n, row in enumerate(zip(pixels, PROMPTS, ANSWERS, strict=True))}
+    found = {
+        f"logits_{n}": logits(model, tokenizer, *row)
+        for n, row in enumerate(zip(pixels, PROMPTS, ANSWERS, strict=True))
+    }
     model.save_pretrained(folder, max_shard_size=shard_size)
     tokenizer.save_pretrained(folder)
     about = json.dumps({"prompts": PROMPTS, "answers": ANSWERS, "transformers": transformers.__version__})
