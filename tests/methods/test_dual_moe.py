@@ -84,7 +84,7 @@ def test_a_batch_that_mixes_experts_answers_as_its_questions_do_alone(model):
         if key.startswith("adapters"):
             tensor.normal_(std=0.5)
     features, routes = model.encode_images(torch.randn(6, 3, 32, 32)), dict(zip(QUESTIONS, (0, 2, 1), strict=True))
-    with patch.object(LstmRouter, "route", lambda _, questions: [routes[q] for q in questions]):
+    with patch.object(LstmRouter, "route", lambda _, questions: [routes[q.capitalize()] for q in questions]):
         mixed = model.answer(features, QUESTIONS * 2)
 
     def alone(expert, row):
