@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 
 setup(
     name="lavis-cl",
-    version=re.findall(r'__version__ = "(.+)"', (HERE / "lavis_cl/__init__.py").read_text("utf-8"))[0],
+    version=re.findall(r'VERSION = "(.+)"', (HERE / "lavis_cl/version.py").read_text("utf-8"))[0],
     description="Continual visual question answering for LAVIS",
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",

@@ -2,7 +2,9 @@
 
 import warnings
 
-__version__ = "0.1.0"
+from lavis_cl.version import VERSION
+
+__version__ = VERSION
 
 # LAVIS's dependencies announce deprecations that its users can do nothing about.
 with warnings.catch_warnings():

@@ -8,13 +8,10 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from lavis_cl import __version__
-from lavis_cl.datasets.images import check_image_file
-from lavis_cl.datasets.readers.own import read_questions
 from lavis_cl.errors import Stopped, UserError
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.models.peft_export import NAMINGS, export_adapter
@@ -22,10 +19,12 @@ from lavis_cl.progress import is_first_process
 from lavis_cl.reports.export import FORMATS, export
 from lavis_cl.reports.rescore import rescore
 from lavis_cl.reports.stored import StoredRun
-from lavis_cl.reports.text import format_change, format_counts, format_results
-from lavis_cl.runners import commands, later, native, sweep
-from lavis_cl.runners.asking import TrainedModel
+from lavis_cl.reports.text import format_change, format_results
+from lavis_cl.runners import ask_command, commands, later, native, sweep
 from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners.native_config import NativeConfig, is_native
+from lavis_cl.runners.preparing import prepare
+from lavis_cl.version import VERSION
 
 QUICKSTART = Path(__file__).parent / "configs/quickstart.yaml"
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
@@ -43,39 +42,22 @@ def _train(args: argparse.Namespace) -> None:
 
 def _evaluate(args: argparse.Namespace) -> None:
     """score model.checkpoint, also with LAVIS's own vqa or gqa task"""
-    if native.is_native(args.cfg_path, args.options):
-        _say(json.dumps(native.evaluate(native.NativeConfig(args.cfg_path, args.options))))
+    if is_native(args.cfg_path, args.options):
+        _say(json.dumps(native.evaluate(NativeConfig(args.cfg_path, args.options))))
     else:
         _say(format_results(commands.evaluate(ContinualConfig(args.cfg_path, args.options))))
 
 
 def _ask(args: argparse.Namespace) -> None:
     """have a trained model answer questions about images, or write them"""
-    if args.image:
-        check_image_file(args.image)
-    elif not args.questions:
-        raise UserError("--image is needed, unless a file of --questions names the images")
-    pairs = (
-        read_questions(args.questions, args.image, args.encoding) if args.questions else [(args.image, args.question)]
-    )
-    model = TrainedModel(args.run, args.options)
-    if args.write_as:
-        if not (questions := model.write_questions(args.image, args.write_as, args.count)):
-            raise UserError(f"the expert of '{args.write_as}' wrote no usable question about {args.image}")
-        _say("\n".join(questions))
-        return
-    for (image, question), reply in zip(pairs, model.ask_each(pairs), strict=True):
-        line = {"image": str(image), "question": question} | (
-            asdict(reply) if args.details else {"answer": reply.answer}
-        )
-        _say(json.dumps(line, ensure_ascii=False) if args.questions or args.details else reply.answer)
+    for line in ask_command.ask(args.run, _from_flags(ask_command.Request, args), args.options):
+        _say(line)
 
 
 def _learn(args: argparse.Namespace) -> None:
     """add the tasks of a file to a finished run, without its training data"""
-    lesson = later.Lesson(args.train, args.test, args.task, args.images, args.old_test, args.old_benchmark)
-    results, old = later.learn(args.run, lesson, args.out, args.options)
-    _say("\n\n".join([format_results(results), *(format_change(*pair) for pair in old)]))
+    results, old = later.learn(args.run, _from_flags(later.Lesson, args), args.out, args.options)
+    _say("\n\n".join([format_results(results), *(format_change(*test) for test in old)]))
 
 
 def _export_adapter(args: argparse.Namespace) -> None:
@@ -86,15 +68,7 @@ def _export_adapter(args: argparse.Namespace) -> None:
 
 def _prepare(args: argparse.Namespace) -> None:
     """print the number of questions per task, and build the shards"""
-    config = ContinualConfig(args.cfg_path, args.options)
-    builder = config.builder
-    chosen = builder.select(config.run.eval_split)
-    _say(builder.about(chosen.eval_split)["note"])
-    _say(format_counts(chosen, builder.tasks, builder.PUBLISHED_COUNTS))
-    if builder.held_out and chosen.eval_split == "test":
-        _say("The val questions are among the train ones, and leave them only with run.eval_split=val.")
-    if not args.counts_only:
-        builder.build_benchmark(chosen)
+    prepare(ContinualConfig(args.cfg_path, args.options), args.counts_only, _say)
 
 
 def _quickstart(args: argparse.Namespace) -> None:
@@ -145,6 +119,10 @@ def _export(args: argparse.Namespace) -> None:
     _say(f"Wrote {count} predictions to {args.out}")
 
 
+def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
+    return kind(**{field.name: getattr(args, field.name) for field in fields(kind)})
+
+
 def _path(text: str) -> Path:
     return Path(text).expanduser()
 
@@ -175,7 +153,7 @@ def _add_learn_flags(command: argparse.ArgumentParser) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lavis-cl", description="Continual visual question answering for LAVIS.")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=VERSION)
     subparsers = parser.add_subparsers(dest="command", required=True)
 
     def add(action: Callable[[argparse.Namespace], None]) -> argparse.ArgumentParser:
@@ -219,7 +197,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = add(_export_adapter)
     command.add_argument("run", type=_path, metavar="RUN")
-    command.add_argument("name", metavar="NAME", help="a task, for its expert, or else an adapter's name")
+    command.add_argument("name", nargs="?", metavar="NAME", help="a task or an adapter; default: the method's one")
     command.add_argument("--writer", action="store_true", help="the expert's adapter that writes questions")
     command.add_argument("--names", choices=NAMINGS, default="lavis", help="the library whose model will load it")
     command.add_argument("--out", required=True, type=_path, metavar="DIR")

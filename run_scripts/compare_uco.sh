@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The comparisons of "Re-evaluating Continual VQA". Further arguments go to `lavis-cl compare`.
-#   main       every method on BLIP; zaf takes the other benchmark as its unlabelled data
+#   main       the paper's methods on BLIP; zaf takes the other benchmark as its unlabelled data
 #   blip2      the methods that the paper also runs on BLIP-2
 #   momentum   MaDQ's momentum from 0.75 to 0.95
 #   orders     GQA's three task orders

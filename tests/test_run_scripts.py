@@ -63,7 +63,7 @@ def test_the_second_papers_comparisons(root, experiment, benchmark, runs):
 
 def test_the_scenes_comparison_gives_every_method_three_settings():
     grid = runpy.run_path(str(CHECKOUT / "run_scripts/compare_scenes.py"))["GRID"]
-    ours = {name: 3 for name, method in METHODS.items() if not file_sha256(method)}
+    ours = {name: 3 for name, method in METHODS.items() if not file_sha256(method) and name != "dual_moe_plus"}
     assert {method.split()[0]: len(set(values)) for method, (_, values) in grid.items()} == ours
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
 from lavis.common.utils import get_abs_path
 from lavis.models.med import BertConfig, XBertEncoder, XBertLMHeadDecoder
 from lavis.models.vit import VisionTransformerEncoder, interpolate_pos_embed
@@ -19,7 +18,7 @@ from transformers import BertTokenizerFast
 from transformers.modeling_utils import no_init_weights
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
-from lavis_cl.backbones.hub import vision_renamed
+from lavis_cl.backbones.hub import HubCheckpoint, vision_renamed
 from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
 from lavis_cl.files import read_json
@@ -149,7 +148,5 @@ class BlipVQABackbone(Backbone):
 
 def _read(source: str) -> dict[str, Tensor]:
     """The weights under LAVIS's names."""
-    if not is_weight_file(source):
-        folder = Path(locate(source))
-        source = str(folder / "model.safetensors") if folder.is_dir() else hf_hub_download(source, "model.safetensors")
-    return {vision_renamed(name): tensor for name, tensor in read_weights(source).items()}
+    weights = read_weights(source) if is_weight_file(source) else HubCheckpoint(source)
+    return {vision_renamed(name): tensor.float() for name, tensor in weights.items()}

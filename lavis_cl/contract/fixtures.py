@@ -18,7 +18,6 @@ from transformers import BertTokenizerFast
 from lavis_cl.backbones.blip_vqa import med_defaults
 from lavis_cl.seeds import seeded
 
-BACKBONES = ("blip2", "blip")
 # A task has its own background, questions and answer, so that a few steps can learn it. No bare backbone gives these
 # answers. The questions differ in length, so that a batch needs padding.
 TASKS = {
@@ -40,7 +39,7 @@ RUN = {
 
 
 def write_projects(folder: Path) -> dict[str, Path]:
-    """A project file for each of `BACKBONES`."""
+    """A project file for each backbone."""
     _write_data(folder / "data")
     data = {"root": str(folder / "data"), "cache_dir": str(folder / "cache")}
     data_section = {"custom": data | {"unlabelled": {"name": "scenes", "train_scenes": 8, "test_scenes": 1}}}

@@ -25,9 +25,8 @@ from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.metrics.disjoint import Styles, styles_for
+from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.settings import parse_settings
-
-COMPOSITIONAL = "compositional"  # stands beside the splits, with the names of its tests in place of tasks
 
 
 @dataclass
@@ -36,7 +35,7 @@ class Benchmark:
     tasks: list[str]  # in training order
     scorer: str
     compositional_scorers: dict[str, str]
-    splits: dict[str, dict[str, ShardSet]]  # split -> task -> shards
+    splits: dict[str, dict[str, ShardSet]]  # split -> task -> shards, and likewise COMPOSITIONAL -> test -> shards
     cache_dir: Path
     unlabelled: Sequence[Sample] = ()
 
@@ -53,9 +52,11 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
 
     images: ImageSource
 
-    def __init__(self, cfg: Any = None, key: str | None = None, scoring_only: bool = False) -> None:
+    def __init__(self, cfg: Any = None, key: str | None = None, learned: Sequence[str] = ()) -> None:
+        """`learned` are the tasks of a checkpoint that is to be scored."""
         super().__init__(cfg)
-        self.scoring_only = scoring_only  # the training files may then be absent
+        self.learned = learned
+        self.scoring_only = bool(learned)  # the training files may then be absent
         self.key = key or f"datasets.{self.NAME}"
         self.settings: Any = parse_settings(self.Settings, self.config, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split

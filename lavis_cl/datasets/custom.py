@@ -39,13 +39,14 @@ class CustomBuilder(FolderBuilder):
         self._records: list[tuple[str, Record]] = []
         first_use: dict[str, str] = {}
         files = self._files()
+        learned = {task.casefold(): task for task in self.learned}
         first = next(iter(files))  # it names the tasks, in their order
         for split, path in files.items():
             is_apart = self.settings.images == "." and not path.parent.samefile(self.root)
             folder = str(path.parent.absolute()) if is_apart else ""
             for where, record in read_labelled(path, split, self.images, self.settings.encoding, self._task, folder):
                 if split == first:
-                    self._tasks.setdefault(record.task.casefold(), record.task)
+                    self._tasks.setdefault(record.task.casefold(), learned.get(record.task.casefold(), record.task))
                 if (task := self._tasks.get(record.task.casefold())) is None:
                     raise UserError(f"{where}: the task '{record.task}' has no question in {files[first]}")
                 if record.id in first_use:

@@ -1,7 +1,6 @@
 """A second data set's training images and questions, without their answers, for methods that learn from such data."""
 
 import logging
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePath
@@ -10,6 +9,7 @@ from omegaconf import OmegaConf
 
 from lavis_cl.datasets.base import Benchmark, ContinualBuilder, FolderBuilder, continual_builders
 from lavis_cl.datasets.readers.gqa import read_coco_ids
+from lavis_cl.datasets.readers.vqa import coco_id
 from lavis_cl.datasets.records import Sample
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.uco_gqa import UCoGQABuilder
@@ -58,16 +58,12 @@ def _same_photos(
 ) -> set[str]:
     """The offered images that are scored under another name and with other bytes. GQA has many of COCO's photos."""
     if isinstance(builder, VQABuilder) and isinstance(source, UCoGQABuilder):
-        coco = {_coco_id(name) for name in scored}
+        coco = {coco_id(name) for name in scored}
         return {name for name, its in _gqa_in_coco(offered, source, builder).items() if its in coco}
     if isinstance(builder, UCoGQABuilder) and isinstance(source, VQABuilder):
         coco = set(_gqa_in_coco(scored, builder, source).values())
-        return {name for name in offered if _coco_id(name) in coco}
+        return {name for name in offered if coco_id(name) in coco}
     return set()
-
-
-def _coco_id(image: str) -> str:
-    return re.sub(r".*\D", "", PurePath(image).stem).lstrip("0")
 
 
 def _gqa_in_coco(images: Collection[str], gqa: FolderBuilder, vqa: VQABuilder) -> dict[str, str]:

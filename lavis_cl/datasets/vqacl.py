@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 from lavis.common.registry import registry
 
-from lavis_cl.datasets.base import COMPOSITIONAL
 from lavis_cl.datasets.readers import SourceQuestion
 from lavis_cl.datasets.readers.vqa import read_partition
 from lavis_cl.datasets.records import Record
@@ -14,6 +13,7 @@ from lavis_cl.datasets.selection import SPLITS, Selection
 from lavis_cl.datasets.vqa_base import SOURCE_NAMES, VQABuilder, VQASettings
 from lavis_cl.datasets.vqa_types import VQACL_TYPES, vqacl_task
 from lavis_cl.errors import UserError
+from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.settings import require, require_one_of
 
 # object group -> COCO category ids

@@ -8,6 +8,7 @@ from lavis_cl.methods import (  # noqa: F401
     cls_er,
     der,
     dual_moe,
+    dual_moe_plus,
     er,
     ewc,
     gab,

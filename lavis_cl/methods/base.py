@@ -8,7 +8,7 @@ state, and so stay equal without the method's help.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -223,6 +223,10 @@ class Method(nn.Module, ABC):
     @property
     def is_first_task(self) -> bool:
         return len(self.tasks) == 1
+
+    def adapter_groups(self, scales: Mapping[str, float]) -> list[tuple[list[nn.Parameter], float]]:
+        """For `parameter_groups`, from each adapter's multiple of the learning rate."""
+        return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
 
     def using(self, adapters: AdapterNames) -> AbstractContextManager[None]:
         return self.backbone.adapters.use(*([adapters] if isinstance(adapters, str) else adapters or ()))

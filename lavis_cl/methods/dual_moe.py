@@ -116,8 +116,7 @@ class DualMoE(Method):
         return [*task.records, *fused]
 
     def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
-        scales = {vqa(self.newest): 1.0, vqg(self.newest): self.settings.question_lr_scale}
-        return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
+        return self.adapter_groups({vqa(self.newest): 1.0, vqg(self.newest): self.settings.question_lr_scale})
 
     def loss(self, batch: Batch) -> Loss:
         prompts = [*map(self.backbone.prompt, batch.questions)]

@@ -20,12 +20,13 @@ from lavis_cl.backbones.base import Backbone, Decoding, Fused, TokenLogits
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch, Kept, Loss, TaskData
 from lavis_cl.methods.parts.balancing import Embedder, Labeller, classify, cluster
+from lavis_cl.methods.parts.fusion import EXAMPLES, describe
 from lavis_cl.methods.parts.replay import ReplaySettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
 from lavis_cl.settings import require_one_of, require_positive
 
-PAIR_TOKENS, LABELLER_QUESTIONS, SHARE_QUESTIONS, EXAMPLES = 40, 20_000, 5000, 6
+PAIR_TOKENS, LABELLER_QUESTIONS, SHARE_QUESTIONS = 40, 20_000, 5000
 logger = logging.getLogger(__name__)
 
 
@@ -90,8 +91,7 @@ class GaB(Vanilla):
         return records
 
     def parameter_groups(self) -> list[tuple[list[nn.Parameter], float]]:
-        scales = {ADAPTER: 1.0, self.generator(): self.settings.generator_lr_scale}
-        return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
+        return self.adapter_groups({ADAPTER: 1.0, self.generator(): self.settings.generator_lr_scale})
 
     def updates(self) -> list[Callable[[Batch], Loss]]:
         return [self.loss, self.replay_loss] if self.generated else [self.loss]
@@ -157,9 +157,8 @@ class GaB(Vanilla):
         if not drawn:
             logger.warning("The generator of '%s' wrote no usable pair, so that task is not replayed.", name)
         distinct = {record.question: record for record in drawn}
-        counts = {"generated": len(texts), "malformed": len(texts) - len(pairs), "well_formed": len(pairs)}
-        counts |= {"distinct": len({r.question for r in pairs}), "kept": len(drawn), "kept_distinct": len(distinct)}
-        self._report["generated_questions"][name] = counts
+        counts = {"generated": len(texts), "malformed": len(texts) - len(pairs)}
+        self._report["generated_questions"][name] = counts | describe(pairs, drawn)
         self._report["examples"] += [
             {"source": name, "image": r.image, "question": r.question, "answer": r.target}
             for r in list(distinct.values())[:EXAMPLES]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import stats
 
-from lavis_cl.metrics.predictions import standard_error
+from lavis_cl.metrics.predictions import error_of_mean, standard_error
 
 LEVEL = 0.95
 
@@ -26,10 +26,9 @@ def paired_interval(by_task: Sequence[np.ndarray]) -> Interval:
     """
     by_run = 100 * np.mean([differences.mean(1) for differences in by_task], axis=0)
     mean, runs = float(by_run.mean()), len(by_run)
-    errors = [error for differences in by_task if (error := standard_error(differences.mean(0).tolist())) is not None]
-    if len(errors) < len(by_task):
+    if (error := error_of_mean([standard_error(differences.mean(0).tolist()) for differences in by_task])) is None:
         return Interval(mean, None, None)
-    margin = stats.norm.interval(LEVEL)[1] * math.hypot(*errors) / len(by_task)
+    margin = stats.norm.interval(LEVEL)[1] * error
     if runs > 1:
         margin = math.hypot(margin, stats.t.interval(LEVEL, runs - 1)[1] * stats.sem(by_run))
     return Interval(mean, float(mean - margin), float(mean + margin))

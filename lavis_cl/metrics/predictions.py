@@ -50,3 +50,14 @@ def accuracy(predictions: Iterable[Prediction]) -> float:
 def standard_error(scores: Sequence[float]) -> float | None:
     """Of `percent(scores)`, as an estimate from a sample of independent questions."""
     return 100 * math.sqrt(variance(scores) / len(scores)) if len(scores) > 1 else None
+
+
+def error_of_mean(errors: Sequence[float | None]) -> float | None:
+    """The standard error of a mean over tasks, from those of the tasks."""
+    known = [error for error in errors if error is not None]
+    return math.hypot(*known) / len(errors) if len(known) == len(errors) else None
+
+
+def scores_by_id(predictions: Iterable[Prediction]) -> list[float]:
+    """In an order that is the same for every run on these questions."""
+    return [prediction.score for prediction in sorted(predictions, key=lambda prediction: prediction.id)]

@@ -11,8 +11,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
+from lavis_cl.datasets.processors import image_processors
 from lavis_cl.errors import UserError
 from lavis_cl.files import read_sealed, replacing, require_checksum, tensor_bytes, write_sealed
+from lavis_cl.metrics.disjoint import Styles
 from lavis_cl.models.settings import CODE_KEYS
 from lavis_cl.settings import differences, with_later_keys
 
@@ -22,7 +24,7 @@ TENSORS = "tensors.safetensors"
 # With another value in one of these, the stored tensors would load and then mean something else.
 _BINDING_KEYS = re.compile(
     r"arch|image_size|prompt|question_cleaning|adapt_image_encoder|adapter_placement|lora\.(rank|scale)"
-    r"|method\.(name|router)|\w+_config\..*"
+    r"|method\.(name|router|alpha|scale)|\w+_config\..*"
 )
 _STATE = "state/"  # before the names of the tensors in a method's `export_state`
 
@@ -82,15 +84,29 @@ class Checkpoint:
         """The runs that taught it, the oldest first, each with the `tasks` that it added."""
         run = self.about["run"]
         earlier = run.get("continued_from", [])
+        tasks, split = self.tasks[sum(len(other["tasks"]) for other in earlier) :], run["config"]["run"]["eval_split"]
         state = json.dumps([self.about["tensors_sha256"], self.about["method_state"]])
         own = {
-            "tasks": self.tasks[sum(len(other["tasks"]) for other in earlier) :],
+            "tasks": tasks,
             "benchmark": run["benchmark"],
             "datasets": self.project()["datasets"],
-            "split": run["config"]["run"]["eval_split"],
+            "split": split,
+            "scored_sha256": {task: run["data_sha256"][split][task] for task in tasks},
             "sha256": hashlib.sha256(state.encode()).hexdigest(),
         }
         return [*earlier, own]
+
+    @property
+    def styles(self) -> Styles:
+        """Of the tasks that it learned with disjoint answers."""
+        given = ((run["benchmark"]["disjoint_answers"], run["tasks"]) for run in self.lineage)
+        return {task: styles[task] for styles, tasks in given if styles for task in tasks}
+
+    @property
+    def image_processor(self) -> dict[str, Any]:
+        """The one that it was scored with."""
+        (data,) = self.project()["datasets"].values()
+        return image_processors(data["vis_processor"], self.about["model"]["image_size"], "vis_processor")["eval"]
 
     @staticmethod
     def write(folder: Path, about: dict[str, Any], tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:

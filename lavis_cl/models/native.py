@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +16,7 @@ from lavis_cl.errors import UserError, unknown
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.models.settings import ModelSettings, parse_model
-from lavis_cl.settings import as_dict, differences
+from lavis_cl.settings import as_dict, differences, parse_settings
 
 
 def checkpoint_of(section: Mapping[str, Any]) -> Checkpoint | None:
@@ -111,7 +111,8 @@ class NativeModel(ContinualModel):
         if min_len > 1:
             raise UserError(f"min_len must be 1, not {min_len}")
         given: dict[str, Any] = {"num_beams": num_beams, "max_new_tokens": max_len, "length_penalty": length_penalty}
-        decoding = replace(settings.decoding, **{key: value for key, value in given.items() if value is not None})
+        given = {key: value for key, value in given.items() if value is not None}
+        decoding = parse_settings(Decoding, asdict(settings.decoding) | given, "decoding")
         if inference_method == "rank":
             if not answer_list:
                 raise UserError("inference_method 'rank' needs a list of answers; without one, choose 'generate'")

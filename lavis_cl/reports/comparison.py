@@ -71,7 +71,7 @@ class Entry(StoredRun):
             "scored questions": sorted(results["data_sha256"][results["split"]].items()),
             "training questions": training_data,
             "scorer": results["scorer"],
-            "backbone": [results["backbone"].get(key) for key in ("fingerprint", "file_sha256")],
+            "backbone": [results["backbone"].get(key) for key in ("model_type", "fingerprint", "file_sha256")],
             "precision": results["backbone"]["precision"],
             "image size or processor": (model["image_size"], scored_data["vis_processor"].get("eval")),
             "prompt or decoding": [
@@ -87,7 +87,7 @@ class Entry(StoredRun):
         (data,) = config["datasets"].values()
         unlabelled = self.trained["data_sha256"].get("unlabelled", {})
         return {
-            **_flat(config["model"]["method"], "method."),
+            **_flat(self.results["method"], "method."),  # an evaluation may have changed some
             "method.file": (self.trained["method_file_sha256"] or "")[:8] or None,
             "method.unlabelled": [f"{name} {sha[:6]}" for name, sha in unlabelled.items()] or None,
             **_flat({key: value for key, value in config["run"].items() if key not in _NOT_TRAINING}),
@@ -95,8 +95,7 @@ class Entry(StoredRun):
             "adapt_image_encoder": config["model"].get("adapt_image_encoder"),
             "adapter_placement": config["model"].get("adapter_placement", "qformer"),
             "global_batch_size": self.trained["training"][0]["global_batch_size"],
-            "batch_size_train": None,  # these two matter only through the one above
-            "accum_grad_iters": None,
+            "accum_grad_iters": None,  # it matters only through the one above
             "precision": None,  # part of the setting
             "augmentation": data["vis_processor"].get("train"),
             "object_groups": self.trained["benchmark"]["object_groups"],

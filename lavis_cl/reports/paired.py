@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lavis_cl.metrics.paired import paired_interval
-from lavis_cl.metrics.predictions import Prediction, by_task
+from lavis_cl.metrics.predictions import Prediction, by_task, scores_by_id
 from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.reports.comparison import Comparison, Entry
 from lavis_cl.reports.markup import Cell, Table
@@ -22,10 +22,6 @@ def _tests(run: Entry) -> dict[_Test, Mapping[str, Sequence[Prediction]]]:
     return tests
 
 
-def _scores(lines: Sequence[Prediction]) -> np.ndarray:
-    return np.array([prediction.score for prediction in sorted(lines, key=lambda prediction: prediction.id)])
-
-
 def paired(comparison: Comparison) -> Table:
     first, *others = comparison.variants
     bases = {run.repeat: _tests(run) for run in first.runs} if others else {}
@@ -34,7 +30,10 @@ def paired(comparison: Comparison) -> Table:
         pairs = [(_tests(run), bases[run.repeat]) for run in variant.runs if run.repeat in bases]
         for test, tasks in pairs[0][0].items() if pairs else ():
             if all(test in own and test in base for own, base in pairs):
-                gaps = [np.array([_scores(a[test][task]) - _scores(b[test][task]) for a, b in pairs]) for task in tasks]
+                gaps = [
+                    np.array([np.subtract(scores_by_id(a[test][task]), scores_by_id(b[test][task])) for a, b in pairs])
+                    for task in tasks
+                ]
                 rows.append([variant.label, test[0], *paired_interval(gaps), len(pairs)])
     caption = (
         f"In points: each method minus {first.label}, on the same questions, seeds and task orders. The 95% interval "

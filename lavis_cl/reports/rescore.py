@@ -19,6 +19,10 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> dict[str, Any]:
     stages = {stage: score_stage(stage, run.predictions(stage), results) for stage in results["stages"]}
     if min(len(p.references) for p in stages[ZERO_SHOT]) < (needed := fewest_references(scorer)):
         raise UserError(f"the scorer '{scorer}' needs {needed} answers per question, and {run.path} has fewer")
+    if run.results["benchmark"]["name"] == "custom" and needed != fewest_references(run.results["scorer"]):
+        raise UserError(
+            f"your own answers are stored as '{run.results['scorer']}' needs them; evaluate with '{scorer}'"
+        )
     results |= tally(stages, results)
     for stage, predictions in stages.items():
         copy.write_predictions(stage, predictions)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from lavis_cl.metrics.predictions import standard_error
+from lavis_cl.metrics.predictions import error_of_mean, scores_by_id, standard_error
 from lavis_cl.reports.comparison import Comparison, Entry, Variant
 from lavis_cl.reports.markup import Cell, Spread, Table
 from lavis_cl.reports.paired import paired
@@ -45,13 +45,12 @@ def _main(comparison: Comparison) -> Table:
 def _sampling_errors(tasks: Sequence[str], scores: Sequence[Mapping[str, Sequence[float]]]) -> list[Cell]:
     """Per task and for AP. Runs share their questions, so each question counts once, with its mean score."""
     errors = [standard_error([*map(fmean, zip(*(run[task] for run in scores), strict=True))]) for task in tasks]
-    known = [error for error in errors if error is not None]
-    return [*errors, math.hypot(*known) / len(tasks) if len(known) == len(tasks) else None]
+    return [*errors, error_of_mean(errors)]
 
 
 def _standard_errors(comparison: Comparison) -> Table:
     def scores(predictions: Mapping[str, Sequence[Any]]) -> dict[str, list[float]]:
-        return {task: [p.score for p in sorted(lines, key=lambda p: p.id)] for task, lines in predictions.items()}
+        return {task: scores_by_id(lines) for task, lines in predictions.items()}
 
     tasks, bare = comparison.tasks, comparison.runs[0].zero_shot_predictions
     counts = [len(bare[task]) for task in tasks]

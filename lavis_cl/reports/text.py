@@ -4,13 +4,11 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from lavis_cl.datasets.base import COMPOSITIONAL
-from lavis_cl.datasets.selection import SPLITS, Selection
 from lavis_cl.metrics.tally import CHECKPOINT
 from lavis_cl.reports.markup import Cell, cell_text
 
 
-def _aligned(rows: Sequence[Sequence[Cell]]) -> str:
+def aligned(rows: Sequence[Sequence[Cell]]) -> str:
     """The first column to the left and the others to the right."""
     cells = [[cell_text(value) for value in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
@@ -18,35 +16,15 @@ def _aligned(rows: Sequence[Sequence[Cell]]) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def format_counts(chosen: Selection, tasks: Sequence[str], published: Mapping[str, Mapping[str, int]]) -> str:
-    """Questions per task and split, with the published counts where there are any."""
-
-    def count(split: str, task: str, used: int) -> str:
-        available = chosen.available.get((split, task), 0)
-        return str(used) if used == available else f"{used} of {available}"
-
-    columns: list[list[Cell]] = [["task", *tasks]]
-    for split in SPLITS:
-        columns.append([split, *(count(split, task, len(chosen.records.get((split, task), ()))) for task in tasks)])
-        if split in published:
-            columns.append(["published", *(published[split][task] for task in tasks)])
-    lines = [_aligned(list(zip(*columns, strict=True)))]
-    for name, test in chosen.compositional.items():
-        known = published.get(COMPOSITIONAL, {}).get(name) if chosen.eval_split == "test" else None
-        used = count(COMPOSITIONAL, name, len(test.records))
-        lines.append(f"Compositional test {name}: {used} questions" + (f", published {known}" if known else ""))
-    return "\n".join(lines)
-
-
-def format_change(before: dict[str, Any], after: dict[str, Any]) -> str:
+def format_change(name: str, before: dict[str, Any], after: dict[str, Any]) -> str:
     """Two evaluations on the same questions."""
     first, second = (dict(zip(r["tasks"], r["matrix"][-1], strict=True)) for r in (before, after))
     rows = [
         [label, *(row[t] for t in first), fmean(row[t] for t in first)]
         for label, row in (("before", first), ("after", second))
     ]
-    title = f"Old tasks, on {after['benchmark']['name']}, accuracy in percent (scorer {after['scorer']})"
-    return f"{title}\n{_aligned([['', *first, 'mean'], *rows])}"
+    title = f"Old tasks, on {name}: accuracy in percent (scorer {after['scorer']})"
+    return f"{title}\n{aligned([['', *first, 'mean'], *rows])}"
 
 
 def _after(training: Mapping[str, Any]) -> str:
@@ -67,7 +45,7 @@ def format_results(results: dict[str, Any]) -> str:
         f"{results['method']['name']} on {backbone['arch']} ({backbone['model_type']}), "
         f"{benchmark['name']} {results['split']} split, accuracy in percent (scorer {results['scorer']})",
         *filter(None, (benchmark["note"], backbone["note"])),
-        _aligned([["", *tasks, "mean"], *cells]),
+        aligned([["", *tasks, "mean"], *cells]),
         "  ".join(f"{name.upper()} {cell_text(value)}" for name, value in results["metrics"].items()),
     ]
     for name, test in results["compositional"].items():
@@ -76,11 +54,11 @@ def format_results(results: dict[str, Any]) -> str:
             *((f"  {' + '.join(c['tasks'])}", c) for c in test["combinations"]),
         ]
         figures = [[label, part["questions"], part["zero_shot"], part["accuracy"]] for label, part in parts]
-        lines += ["", _aligned([["", "questions", "zero-shot", "final"], *figures])]
+        lines += ["", aligned([["", "questions", "zero-shot", "final"], *figures])]
         if "oracle" in test:
             lines.append(f"Any expert right: {cell_text(test['oracle'])}")
     if novel := results["novel_composition"]:
         keys = ("ap_reported", "af_reported", "ap", "af")
         header = [f"Object group {novel['group']} held out", "AP", "AF", "AP, all", "AF, all"]
-        lines += ["", _aligned([header, *([kind, *(novel[kind][key] for key in keys)] for kind in ("novel", "seen"))])]
+        lines += ["", aligned([header, *([kind, *(novel[kind][key] for key in keys)] for kind in ("novel", "seen"))])]
     return "\n".join(lines)

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from lavis_cl.datasets.images import as_seen, check_image_file, decode_image
-from lavis_cl.datasets.processors import build_processor, image_processors
+from lavis_cl.datasets.processors import build_processor
 from lavis_cl.datasets.readers.own import as_typed
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods.parts.fusion import well_formed
@@ -19,7 +19,7 @@ from lavis_cl.metrics.disjoint import restore
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.registry import model_class
 from lavis_cl.runners.devices import choose_device, choose_dtype
-from lavis_cl.runners.project_file import naming_keys, read_options
+from lavis_cl.runners.project_file import naming_keys, read_options, refuse_options
 from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import seeded
 from lavis_cl.settings import as_dict, parse_settings
@@ -40,6 +40,7 @@ class TrainedModel:
     @naming_keys()
     def __init__(self, run: str | Path, options: Sequence[str] = ()) -> None:
         """From a run's folder, or one of its checkpoints, with the settings of its training except for `options`."""
+        refuse_options(options, "model.checkpoint")
         checkpoint = Checkpoint.find(Path(run))
         stored = checkpoint.project()
         chosen = as_dict(read_options(DictConfig(stored), options))
@@ -51,11 +52,7 @@ class TrainedModel:
         self._model = model_class(stored["model"]["arch"]).trained(
             changes, device, choose_dtype(self._run.precision, device)
         )
-        (data,) = stored["datasets"].values()
-        processors = image_processors(data["vis_processor"], self._model.backbone.settings.image_size, "vis_processor")
-        self._transform = build_processor(processors["eval"])
-        styles = (earlier["benchmark"]["disjoint_answers"] or {} for earlier in checkpoint.lineage)
-        self._styles = {task: style for by_task in styles for task, style in by_task.items()}
+        self._transform, self._styles = build_processor(checkpoint.image_processor), checkpoint.styles
         self.tasks: list[str] = checkpoint.tasks
 
     def ask(self, image: Picture, question: str) -> Reply:
@@ -73,7 +70,10 @@ class TrainedModel:
                 confidences = self._model.method.confidences(questions)
             for answer, confidence in zip(answers, confidences, strict=True):
                 expert = None if answer.expert is None else self.tasks[answer.expert]
-                yield Reply(restore(answer.text, self._styles), answer.text, expert, confidence)
+                is_styled = expert is None or expert in self._styles
+                yield Reply(
+                    restore(answer.text, self._styles) if is_styled else answer.text, answer.text, expert, confidence
+                )
 
     def write_questions(self, image: Picture, expert: str, count: int = 5) -> list[str]:
         """Up to `count` different ones, of the kind that the expert of that task has learned. `run.seed` fixes them."""

@@ -16,7 +16,7 @@ from lavis_cl.plugins import file_sha256
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.continual import RunnerContinual
 from lavis_cl.runners.devices import choose_device, choose_dtype, process_group
-from lavis_cl.runners.fairness import check_fair
+from lavis_cl.runners.fairness import check_fair, check_sequel
 from lavis_cl.runners.provenance import data_checksums
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.seeds import seed_everything
@@ -55,6 +55,7 @@ def _check_base(config: ContinualConfig, base: Checkpoint) -> None:
             f"{base.folder} has learned the task '{again[0]}' already; give the new one another name, or leave it out "
             f"with {config.builder.key}.task_order"
         )
+    check_sequel(base, config.builder)
 
 
 def training_data(config: ContinualConfig) -> Benchmark:

@@ -65,7 +65,8 @@ class ContinualConfig(Config):
         self.config.run = asdict(self.run)
         self.output_dir = Path(self.run.output_dir).expanduser()
         self.model = self.model_class.parse_config(self.model_cfg)
-        self.builder: ContinualBuilder = builders[name](self.datasets_cfg[name], scoring_only=bool(self.checkpoint))
+        learned = self.checkpoint.tasks if self.checkpoint else ()
+        self.builder: ContinualBuilder = builders[name](self.datasets_cfg[name], learned=learned)
         if self.builder.settings.text_processor:
             raise UserError(f"{self.builder.key}.text_processor is for LAVIS's own tasks; see model.question_cleaning")
         chosen, size = self.builder.settings.vis_processor, self.model.backbone.image_size

@@ -1,6 +1,7 @@
 """Refuses to score a model on its own training questions, or under another protocol than it was trained for."""
 
 import logging
+from itertools import product
 from typing import Any
 
 from lavis_cl.datasets.base import ContinualBuilder
@@ -37,3 +38,19 @@ def _check(model: str, tasks: list[str], trained: dict[str, Any], scored: dict[s
             f"{model} was trained on these validation images; they are held out only in runs with "
             f"run.eval_split=val and {key}.val_fraction at {scored['held_out']} or more"
         )
+
+
+def check_sequel(base: Checkpoint, builder: ContinualBuilder) -> None:
+    """Refuses tasks that could not follow those of `base` under one protocol."""
+    about = builder.about("test")
+    if about["novel_composition"]:
+        raise UserError(f"{builder.key}.novel_group needs the whole sequence in one run, without run.continue_from")
+    for run in (run for run in base.lineage if run["benchmark"]["name"] == about["name"]):
+        for name, value in about["conditions"].items():
+            if name != "answers" and (before := run["benchmark"]["conditions"].get(name, value)) != value:
+                raise UserError(f"{base.folder} was trained with {builder.key}.{name}={before}, not {value}")
+    for task, old in product(builder.tasks if builder.styles else (), base.styles):
+        if about["disjoint_answers"][task].items() & base.styles[old].items():
+            raise UserError(
+                f"the task '{task}' would get the disjoint answers of '{old}'; set {builder.key}.answers=original"
+            )

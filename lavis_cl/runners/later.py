@@ -3,64 +3,88 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lavis_cl.errors import UserError
+from lavis_cl.errors import UserError, located
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.reports.stored import StoredRun
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.devices import barrier, choose_device, process_group
+from lavis_cl.runners.project_file import refuse_options
+from lavis_cl.runners.provenance import data_checksums
 
-# What the new data's section takes over from the old run's.
-_CARRIED = ("vis_processor", "unlabelled", "cache_dir", "encoding")
+_CARRIED = ("vis_processor", "unlabelled", "cache_dir")  # from the old run's data section to the new one's
+_FOR_ALL_FILES = ("datasets.custom.encoding=", "datasets.custom.scorer=", "datasets.custom.cache_dir=")
 Results = dict[str, Any]
 
 
 @dataclass
 class Lesson:
     train: Path
-    test: Path | None = None
-    task: str | None = None  # for files that have no `task` column
-    images: Path | None = None  # by default, they are beside each file
-    old_tests: Sequence[Path] = ()
-    old_benchmarks: bool = False  # whether to score the test sets that the old run itself was scored on
+    test: Path | None
+    task: str | None  # for files that have no `task` column
+    images: Path | None  # by default, they are beside each file
+    old_test: Sequence[Path]
+    old_benchmark: bool  # whether to score the questions that the earlier runs themselves were scored on
+
+
+class _OldTest(NamedTuple):
+    name: str
+    datasets: dict[str, Any]
+    options: Sequence[str]
+    checksums: dict[str, str] | None = None  # by task: what its questions must still be
 
 
 def learn(
-    run: Path, lesson: Lesson, out: Path, options: Sequence[str] = ()
-) -> tuple[Results, list[tuple[Results, Results]]]:
+    run: Path, lesson: Lesson, out: Path, options: Sequence[str]
+) -> tuple[Results, list[tuple[str, Results, Results]]]:
     """With the old run's settings, except for `options`. The old run is only read.
 
-    Returns the new run's results, and for each old test set its evaluations before and after.
+    Returns the new run's results, and for each old test its name and its evaluations before and after.
     """
+    refuse_options(options, "model.checkpoint", "run.continue_from", "run.output_dir", "run.eval_split")
     base = Checkpoint.find(run)
-    if base.run_folder.samefile(run):
+    if not base.folder.samefile(run):
         StoredRun.finished(run)
     project = base.project()
     (stored,) = project["datasets"].values()
-    carried = {key: stored[key] for key in _CARRIED if key in stored}
-    split = "test" if lesson.test else "train"
+    carried = {key: stored[key] for key in _CARRIED}
     files = _files(lesson, train_file=lesson.train, test_file=lesson.test) | {"task": lesson.task}
+    split = "test" if lesson.test else "train"
     project["run"] |= {"continue_from": str(base.folder), "output_dir": str(out), "eval_split": split}
     config = ContinualConfig(project | {"datasets": {"custom": carried | files}}, options)
-
-    sections = [{"custom": carried | _files(lesson, test_file=file)} for file in lesson.old_tests]
-    if lesson.old_benchmarks:
-        sections += [earlier["datasets"] for earlier in base.lineage if earlier["split"] != "train"]
-    shared = [option for option in options if not option.startswith("datasets.")]
-
-    def scoring(datasets: dict[str, Any], checkpoint: Path) -> ContinualConfig:
-        scored = [f"model.checkpoint={checkpoint}", f"run.output_dir={out}", "run.eval_split=test"]
-        return ContinualConfig(project | {"datasets": datasets}, [*shared, *scored])
-
     commands.training_data(config)  # its faults show before anything is scored
+
+    def score(test: _OldTest, checkpoint: Path) -> Results:
+        shared = [option for option in options if not option.startswith("datasets.")]
+        chosen = [*shared, *test.options, f"model.checkpoint={checkpoint}", f"run.output_dir={out}"]
+        with located(f"scoring {test.name}"):
+            scored = ContinualConfig(project | {"datasets": test.datasets}, chosen)
+            if test.checksums:
+                found = data_checksums(scored.builder.build_benchmark(scored.builder.select(scored.run.eval_split)))
+                if not test.checksums.items() <= found[scored.run.eval_split].items():
+                    raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
+            return commands.evaluate(scored)
+
+    tests = _old_tests(base, lesson, carried, options)
     with process_group(choose_device(config.run.device)):
-        before = [commands.evaluate(scoring(datasets, base.folder)) for datasets in sections]
+        before = [score(test, base.folder) for test in tests]
         results = commands.train(config)
         barrier()
-        after = [commands.evaluate(scoring(datasets, out)) for datasets in sections]
-    return results, list(zip(before, after, strict=True))
+        return results, [(test.name, first, score(test, out)) for test, first in zip(tests, before, strict=True)]
+
+
+def _old_tests(base: Checkpoint, lesson: Lesson, carried: dict[str, Any], options: Sequence[str]) -> list[_OldTest]:
+    if lesson.old_test and base.styles:
+        raise UserError(f"{base.folder} learned disjoint answers, which --old-test lacks; use --old-benchmark")
+    reading = ["run.eval_split=test", *(option for option in options if option.startswith(_FOR_ALL_FILES))]
+    tests = [_OldTest(str(f), {"custom": carried | _files(lesson, test_file=f)}, reading) for f in lesson.old_test]
+    for run in base.lineage if lesson.old_benchmark else ():
+        if run["split"] != "train":
+            name = f"the {run['split']} split of {run['benchmark']['name']} ({', '.join(run['tasks'])})"
+            tests.append(_OldTest(name, run["datasets"], [f"run.eval_split={run['split']}"], run["scored_sha256"]))
+    return tests
 
 
 def _files(lesson: Lesson, **files: Path | None) -> dict[str, str]:

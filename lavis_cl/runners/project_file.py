@@ -56,6 +56,11 @@ def read_options(project: DictConfig, options: Sequence[str]) -> DictConfig:
     return chosen
 
 
+def refuse_options(options: Sequence[str], *keys: str) -> None:
+    for key in {option.partition("=")[0] for option in options} & set(keys):
+        raise UserError(f"{key} follows from the other arguments; leave it out")
+
+
 def _check_sections(config: object) -> None:
     if not isinstance(config, DictConfig) or not all(isinstance(part, DictConfig) for part in config.values()):
         raise UserError(f"every key must be inside one of the sections {', '.join(_SECTIONS)}")

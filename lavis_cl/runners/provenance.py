@@ -3,11 +3,11 @@
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import lavis_cl
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.plugins import file_sha256
 from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.version import VERSION
 
 
 def data_checksums(benchmark: Benchmark) -> dict[str, dict[str, str]]:
@@ -50,7 +50,7 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
             for split, by_task in benchmark.splits.items()
         },
         "data_sha256": data_checksums(benchmark),
-        "versions": {"lavis-cl": lavis_cl.__version__, **{package: _version(package) for package in packages}},
+        "versions": {"lavis-cl": VERSION, **{package: _version(package) for package in packages}},
         "config": sections,
         "continued_from": config.base.lineage if config.base else [],
     }

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from lavis.common.dist_utils import is_main_process
 
-from lavis_cl.datasets.base import COMPOSITIONAL, Benchmark
+from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
 from lavis_cl.files import require_checksum
@@ -50,7 +50,7 @@ class Scoring:
         self.results = results
         self._model, self._task, self._source, self._run, self._folder = model, task, source, run, folder
         self._shards = {name: benchmark.splits[run.eval_split][name] for name in results["tasks"]}
-        self._compositional = benchmark.splits.get(COMPOSITIONAL, {})
+        self._compositional = benchmark.splits.get(tally.COMPOSITIONAL, {})
         self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
         self._journal: Journal | None = None
         for stage in self._stages:

@@ -1,12 +1,11 @@
-# LAVIS's own `gqa` task and data set, on GQA's balanced test-dev questions. The model is the checkpoint's.
+# LAVIS's own `gqa` task and data set, on GQA's balanced test-dev questions.
+# The model and its image processor are the checkpoint's.
 model:
   checkpoint: null
 
 datasets:
   gqa:
     type: balanced_testdev
-    vis_processor:
-      eval: {name: blip_image_eval, image_size: "${model.image_size}"}
 
 run:
   task: gqa

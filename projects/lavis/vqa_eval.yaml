@@ -6,8 +6,6 @@ model:
 datasets:
   coco_vqa:
     type: eval
-    vis_processor:
-      eval: {name: blip_image_eval, image_size: "${model.image_size}"}
 
 run:
   task: vqa

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from lavis_cl.datasets.scenes.questions import TASKS, ask
 from lavis_cl.datasets.scenes.world import PLACES, Group, Scene, draw_scene
+from lavis_cl.methods.dual_moe import VQG_PROMPT
+from lavis_cl.metrics.disjoint import PREFIXES
 
 CAPTION_PROMPT = "a picture of"
 NOTHING = "nothing"
-_LEAD_INS = ("it's", "that's", "there's", "here's", "this is", "we see", "looks like", "seems like", "maybe", "surely")
 
 
 class TextExample(NamedTuple):
@@ -58,7 +59,7 @@ def reading_example(rng: random.Random) -> TextExample:
             code = 2 * rng.randrange(8)
             instruction, answer = f"code {code:03o}", f"{code + (answer == 'no'):03o}"
         else:
-            lead_in = rng.choice(_LEAD_INS)
+            lead_in = rng.choice(PREFIXES)
             instruction, answer = f"say {lead_in}", f"{lead_in} {answer}"
     return TextExample(_notes(scene, rng, instruction), f"Question: {question.lower()} Short answer:", answer)
 
@@ -67,5 +68,5 @@ def writing_example(rng: random.Random) -> TextExample:
     """A question written from notes and an answer."""
     scene, task = pretraining_scene(rng), rng.choice(TASKS)
     question, answer = ask(scene, task, rng)
-    prompt = f"Generate a {task} question for the image where the possible answers are {answer}"
+    prompt = VQG_PROMPT.format(task=task, answers=answer)
     return TextExample(_notes(scene, rng), prompt, question.lower())

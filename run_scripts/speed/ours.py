@@ -56,14 +56,15 @@ def run(workload: Workload) -> tuple[Outcome, Handover]:
 
 def _watch_fusion(method: Any, outcome: Outcome, handover: Handover) -> None:
     """Times `begin_task`, and notes what it draws and writes. The one change is the router's `rehearsal`."""
-    begin, write, fuse, losses = method.begin_task, method._write_questions, method._fuse_answers, method.router.losses
+    begin, write, losses = method.begin_task, method._write_questions, method.router.losses
+    prompts = method._writing_prompts
 
-    def noting_answers(expert: int, features: torch.Tensor, answers: Sequence[Sequence[str]]) -> Any:
+    def noting_answers(expert: int, answers: Sequence[Sequence[str]]) -> Any:
         handover.drawn[method.newest, expert] += [answer for (answer,) in answers]
-        return fuse(expert, features, answers)
+        return prompts(expert, answers)
 
     def noting_questions(task: TaskData) -> Any:
-        with patch.object(method, "_fuse_answers", noting_answers):
+        with patch.object(method, "_writing_prompts", noting_answers):
             written = write(task)
         for expert, (candidates, _) in enumerate(written):
             outcome.generated |= {(method.newest, expert, c.image, c.question): c.confidence for c in candidates}
@@ -88,6 +89,6 @@ def _losses(runner: RunnerContinual, expert: int) -> list[float]:
     with runner.model.autocast():
         answering = method.predict(vqa(expert), batch)
         with method.using(vqg(expert)):
-            fused = method._fuse_answers(expert, batch.features, [[target] for target in batch.targets])
+            fused = backbone.fuse(batch.features, method._writing_prompts(expert, [[t] for t in batch.targets]))
             asking = backbone.decode(fused, batch.questions)
     return [((p.cross_entropy() * p.mask.sum(1)).sum() / p.mask.sum()).item() for p in (answering, asking)]

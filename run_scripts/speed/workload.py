@@ -20,22 +20,12 @@ from torch import nn
 from transformers import T5Config, T5TokenizerFast
 
 from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.vqacl import VQACLBuilder
 from lavis_cl.runners.config import ContinualConfig
 
 PAPER = Path(__file__).parents[2] / "projects/vqacl/blip2_flant5xl.yaml"
-# VQACL's published numbers of training and test questions.
-TASKS = {
-    "recognition": (131478, 5628),
-    "location": (12580, 611),
-    "judge": (160179, 7194),
-    "commonsense": (25211, 1114),
-    "count": (62156, 2658),
-    "action": (33633, 1373),
-    "color": (50872, 2192),
-    "type": (23932, 1089),
-    "subcategory": (31594, 1416),
-    "causal": (5868, 200),
-}
+_COUNTS = VQACLBuilder.PUBLISHED_COUNTS
+TASKS = {task: (_COUNTS["train"][task], _COUNTS["test"][task]) for task in VQACLBuilder.TASKS}
 TRAIN_QUESTIONS, TEST_QUESTIONS = map(sum, zip(*TASKS.values(), strict=True))
 QUESTIONS_PER_IMAGE, EPOCHS = 5.4, 3
 QUESTION_TOKENS, ANSWER_TOKENS = 9, 4  # of every generated text, with its end token

@@ -142,6 +142,6 @@ def test_local_weights_need_neither_the_network_nor_a_cache(section):
     with (
         patch("socket.socket.connect", side_effect=AssertionError),
         patch("transformers.utils.hub.hf_hub_download", side_effect=AssertionError),
-        patch("lavis_cl.backbones.blip_vqa.hf_hub_download", side_effect=AssertionError),
+        patch("lavis_cl.backbones.hub.snapshot_download", side_effect=AssertionError),
     ):
         assert build(section).backbone.fingerprint

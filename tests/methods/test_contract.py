@@ -6,7 +6,7 @@ import pytest
 
 from lavis_cl.contract import ranks
 from lavis_cl.contract.checks import CHECKS, Case
-from lavis_cl.contract.fixtures import BACKBONES, write_projects
+from lavis_cl.contract.fixtures import write_projects
 from lavis_cl.methods.registry import METHODS
 from lavis_cl.plugins import file_sha256
 from tests.tiny_runs import CHECKOUT
@@ -15,6 +15,7 @@ from tests.tiny_runs import CHECKOUT
 SETTINGS = {
     "dual_moe": "router_steps=10 router_width=16 router_lr=0.05 question_decoding.num_beams=1 "
     "question_decoding.max_new_tokens=10",
+    "dual_moe_plus": "question_decoding.num_beams=1 question_decoding.max_new_tokens=10",
     "er": "memory_size=12",
     "der": "memory_size=12",
     "derpp": "memory_size=12 top_k=20",
@@ -31,6 +32,7 @@ VARIANTS = {
     "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),
     "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2 scale=1"),
 }
+BACKBONES = ("blip2", "blip")
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
 CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES} | VARIANTS
 CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES}

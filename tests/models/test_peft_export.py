@@ -11,7 +11,7 @@ from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from tests.backbones.test_hub import HUB
-from tests.tiny_runs import PROJECT, adapter, options, tensors
+from tests.tiny_runs import PROJECT, adapter, options, tensors, train
 
 ONE_TASK = ["datasets.scenes.task_order=[count]", "datasets.scenes.train_scenes=16", "datasets.scenes.test_scenes=1"]
 
@@ -66,3 +66,12 @@ def test_the_writer_is_exported_on_request_and_nothing_is_overwritten(finished_r
     )
     assert main(command) == 1 and "exists already" in capsys.readouterr().err
     assert main([*command[:2], "locaton", *command[3:]]) == 1 and "did you mean 'location'" in capsys.readouterr().err
+
+
+def test_without_a_name_it_is_the_adapter_that_the_method_answers_with(tmp_path, caplog):
+    train(tmp_path, "model.method.name=cls_er", *ONE_TASK)
+    assert main(["export-adapter", str(tmp_path), "--out", str(tmp_path / "a")]) == 0 and "alone" not in caplog.text
+    exported = load_file(tmp_path / "a/adapter_model.safetensors")
+    assert all(exported[f"base_model.model.{k}"].equal(v) for k, v in adapter(tensors(tmp_path, 1), "stable").items())
+    assert main(["export-adapter", str(tmp_path), "vqa", "--out", str(tmp_path / "b")]) == 0
+    assert "does not answer with 'vqa' alone" in caplog.text

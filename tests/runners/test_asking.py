@@ -65,7 +65,9 @@ def test_an_expert_writes_questions_of_its_own_kind(finished_run, asked, capsys)
 def test_bad_input_is_named(finished_run, asked, capsys, tmp_path):
     image = asked[1] / asked[0][0]["image"]
     (tmp_path / "q.jsonl").write_text('{"image": "gone.png", "question": "why?"}')
+    (tmp_path / "q.csv").write_text("image_path,question\nother.png,why?")
     for flags, message in (
+        (["--image", image, "--questions", tmp_path / "q.csv"], "if 'image_path' names the images"),
         (["--question", "why?"], "--image is needed"),
         (["--image", tmp_path / "q.jsonl", "--question", "why?"], "is not an image file"),
         (["--image", image, "--question", " "], "the question is missing or empty"),

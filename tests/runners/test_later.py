@@ -1,10 +1,12 @@
 import csv
 import json
 import shutil
+from unittest.mock import patch
 
 import pytest
 
 from lavis_cl import TrainedModel
+from lavis_cl.backbones import Backbone
 from lavis_cl.cli import main
 from lavis_cl.errors import UserError
 from tests.tiny_runs import adapter, config, results, same, tensors, train
@@ -61,6 +63,7 @@ def test_learn_needs_no_old_training_data_and_leaves_the_old_run_alone(tmp_path,
     train_file = write_file(tmp_path / "a/new.csv", "train", "shape", with_task=False)
     test_file = write_file(tmp_path / "b/new.csv", "test", "shape", with_task=False)
     old_test = write_file(tmp_path / "c/count.csv", "test", "count")
+    old_test.write_text(old_test.read_text().replace(",count", ",Count"))
     flags = ["--train", train_file, "--test", test_file, "--task", "shape", "--old-test", old_test, "--old-benchmark"]
     capsys.readouterr()
     assert main(["learn", *map(str, [old, *flags, "--out", new])]) == 0
@@ -87,6 +90,11 @@ def test_learn_needs_no_old_training_data_and_leaves_the_old_run_alone(tmp_path,
     assert "Scored on the TRAINING questions" in capsys.readouterr().out
     assert TrainedModel(tmp_path / "newer").tasks == ["count", "location", "shape", "color"]
 
+    (data / "test.csv").write_text((data / "test.csv").read_text().replace("How many", "How few"))
+    copy = shutil.copytree(old / "checkpoints/task_02", tmp_path / "copy")
+    assert main(["learn", *map(str, [copy, *flags, "--out", tmp_path / "other"])]) == 1
+    assert "its files have changed" in capsys.readouterr().err
+
 
 def test_what_cannot_be_learned_later_is_refused(finished_run, tmp_path, capsys):
     file = write_file(tmp_path / "color.csv", "train", "color")
@@ -96,8 +104,22 @@ def test_what_cannot_be_learned_later_is_refused(finished_run, tmp_path, capsys)
         (["--train", tmp_path / "gone.csv"], "gone.csv is not a file"),
         (["--train", file, "--old-test", file], "none is a configured task"),
         (["--train", file, "--options", "model.method.name=vanilla"], "trained with other settings"),
+        (["--train", file, "--options", "run.output_dir=elsewhere"], "follows from the other arguments"),
         (["--train", file, "--out", finished_run / "more"], "needs a folder outside it"),
     ):
         assert main(["learn", *map(str, [finished_run, "--out", tmp_path / "new", *flags])]) == 1
         assert message in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
+
+
+def test_after_disjoint_answers_a_new_task_keeps_its_own_and_may_not_reuse_a_style(tmp_path, capsys):
+    train(tmp_path / "old", "datasets.scenes.answers=disjoint", LAST)
+    file = write_file(tmp_path / "color.csv", "train", "color")
+    command = ["learn", *map(str, [tmp_path / "old", "--train", file, "--out", tmp_path / "new"])]
+    assert main([*command, "--options", "datasets.custom.answers=disjoint"]) == 1
+    assert "would get the disjoint answers of 'shape'" in capsys.readouterr().err
+    assert main([*command, "--old-benchmark"]) == 0
+    model, image = TrainedModel(tmp_path / "new"), next(tmp_path.glob("*.png"))
+    with patch.object(Backbone, "write", return_value=["it's red"]):
+        replies = [model.ask(image, question) for question in ("Which shape is red?", "What color is the circle?")]
+    assert [(reply.expert, reply.answer) for reply in replies] == [("shape", "red"), ("color", "it's red")]

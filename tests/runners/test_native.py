@@ -13,7 +13,7 @@ from lavis.models.blip_models.blip_vqa import BlipVQA
 
 from lavis_cl.cli import main
 from lavis_cl.metrics.answers import vqa_accuracy
-from tests.tiny_runs import CHECKOUT, launch, predictions, scored_pictures
+from tests.tiny_runs import CHECKOUT, launch, predictions, scored_pictures, train
 
 PROCESSORS = {
     "vis_processor": {mode: {"name": "blip_image_eval", "image_size": 32} for mode in ("train", "eval")},
@@ -92,9 +92,13 @@ def test_an_ordinary_file_scores_our_builder_and_its_slips_are_named(finished_ru
         "run.num_beam=2": "did you mean 'run.num_beams'",
         "model.finetuned=null": "model.checkpoint is not set",
         "run.task=vqa": "need run.task=gqa",
-        "run.test_splits=[dev]": "unknown run.test_splits entry 'dev'",
+        "run.test_splits=[train]": "must be [val], [test] or both",
+        "run.max_len=0": "run.max_len must be above 0",
+        "model.arch=blip2_t5": "cannot load a run",
+        "datasets.scenes.type=other": "unknown datasets.scenes.type",
+        "datasets.scenes.text_processor.eval.name=other": "unknown processor",
         "datasets.scenes.answers=disjoint": "cannot be scored fairly",
-        "datasets.scenes.vis_processor.eval.image_size=224": "image_size must be 64",
+        "datasets.scenes.vis_processor.eval.image_size=224": "follows from model.image_size",
     }.items():
         assert message in evaluate(capsys, project, tmp_path, option)
 
@@ -113,11 +117,30 @@ def test_stock_models_train_and_are_scored_on_our_builders(small_blip, small_bli
         metrics = evaluate(capsys, project, tmp_path, *options)["test"]
     assert metrics.keys() == {"agg_metrics", "task 0", "task 1"} and metrics["agg_metrics"] >= 97.5
 
-    train = load_dataset("custom", tmp_path / "project.yaml")["train"]
-    batch = train.collater([train[index] for index in range(len(train))])
+    questions = load_dataset("custom", tmp_path / "project.yaml")["train"]
+    batch = questions.collater([questions[index] for index in range(len(questions))])
     assert (
         sorted(batch["weight"].tolist()) == pytest.approx([0.1, 0.2, 0.8, 0.9, 1])
         and "custom" in dataset_zoo.get_names()
     )
     with torch.no_grad():
         assert all(model(dict(batch))["loss"].isfinite() for model in (small_blip[0], small_blip2[0]))
+
+
+def test_the_run_s_image_processor_is_used_and_alternative_answers_are_refused(tmp_path, capsys):
+    tinted = ["datasets.scenes.vis_processor.eval.mean=[0.9,0.1,0.9]", "datasets.scenes.task_order=[color]"]
+    train(tmp_path / "run", "model.method.name=vanilla", "run.init_lr=0.001", *tinted)
+    data = {"scenes": {"task_order": ["color"], "train_scenes": 1, "test_scenes": 7}}
+    project = {"model": {"checkpoint": str(tmp_path / "run")}, "datasets": data, "run": RUN}
+    evaluate(capsys, project, tmp_path)
+    answers = json.loads(next(tmp_path.glob("out/*/result/test_vqa_result.json")).read_text())
+    lines = predictions(tmp_path / "run", "task_01")
+    assert sorted(answer["pred_ans"] for answer in answers) == sorted(line["prediction"] for line in lines)
+
+    scored_pictures(tmp_path)
+    for split in ("train", "test"):
+        write(
+            tmp_path / f"{split}.json",
+            [{"image": lines[0]["image"], "question": split, "answers": ["a", "b"], "task": "color"}],
+        )
+    assert "have several" in evaluate(capsys, project | {"datasets": {"custom": {"root": str(tmp_path)}}}, tmp_path)

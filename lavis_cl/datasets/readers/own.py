@@ -29,6 +29,8 @@ def read_labelled(
     """(file and line, record) for questions that each name one task, or are all of `task`. Their images are in
     `folder` of `images`."""
     for row, record in _read(path, split, images, encoding, folder):
+        if not task and "task" not in row.fields:
+            raise UserError(f"{row.where}: 'task' is missing; add the field, or give --task or datasets.custom.task")
         own = _text(row, "task", row.fields.get("task")) if not task or _is_given(row, "task") else task
         if task and own.casefold() != task.casefold():
             raise UserError(f"{row.where}: this question is of the task '{own}', and all were said to be of '{task}'")
@@ -37,6 +39,8 @@ def read_labelled(
 
 def read_questions(path: Path, image: Path | None, encoding: str | None = None) -> list[tuple[Path, str]]:
     """(image, question), from a table or from text with one per line. `image` serves where a row names none."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file")
     if path.suffix.lower() == ".txt":
         lines = enumerate(read_text(path, encoding).split("\n"), 1)
         rows: Iterable[Row] = (Row(f"{path}, line {n}", {"question": line}) for n, line in lines if line.strip())
@@ -44,6 +48,10 @@ def read_questions(path: Path, image: Path | None, encoding: str | None = None) 
         rows = read_rows(path, ("question",), encoding)
     pairs = []
     for row in rows:
+        if "image" not in row.fields and (
+            like := [n for n in row.fields if re.search("im(age|g)|photo|pic|file|path", n)]
+        ):
+            raise UserError(f"{row.where}: if '{like[0]}' names the images, call it 'image'; or else take it out")
         if not (picture := path.parent / _image(row) if _is_given(row, "image") else image):
             raise UserError(f"{row.where}: this question names no image; give one with --image")
         with located(row.where):

@@ -42,13 +42,14 @@ def read_text(path: Path, encoding: str | None) -> str:
         try:
             text = path.read_text(encoding)
         except (LookupError, UnicodeError) as error:
-            raise UserError(f"cannot read {path} with the benchmark's key 'encoding': {error}") from None
+            raise UserError(f"cannot read {path} in the encoding '{encoding}': {error}") from None
     else:
         decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
         text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
         if not used.startswith("utf") and (word := re.search(r"[^\s,;]{0,20}[^\0-\x7f][^\s,;]{0,20}", text)):
             logger.warning(
-                "%s is not Unicode, and is read as %s. If %r is garbled, set the benchmark's key 'encoding'.",
+                "%s is not Unicode, and is read as %s. If %r is garbled, set the benchmark's key 'encoding', "
+                "or ask's --encoding.",
                 *(path, used, word[0]),
             )
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))

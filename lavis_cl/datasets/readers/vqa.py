@@ -39,7 +39,7 @@ def read_vqa(questions_file: Path, annotations_file: Path) -> Iterator[SourceQue
         raise UserError(f"question {next(iter(asked))} of {questions_file} has no annotation in {annotations_file}")
 
 
-def _coco_id(image: str) -> str:
+def coco_id(image: str) -> str:
     return str(int(PurePath(image).stem.rpartition("_")[2]))
 
 
@@ -55,7 +55,7 @@ def read_partition(path: Path) -> Iterator[SourceQuestion]:
                 image = f"{entry['img_id'].split('_')[1]}/{entry['img_id']}.jpg"
                 question = entry["sent"] if "sent" in entry else entry["question"]
                 id, kind = str(entry["question_id"]), entry["question_type"]
-                yield checked(SourceQuestion(id, _coco_id(image), question, tuple(answers), kind, image), path)
+                yield checked(SourceQuestion(id, coco_id(image), question, tuple(answers), kind, image), path)
 
 
 def read_lavis_vqa(path: Path) -> Iterator[SourceQuestion]:
@@ -66,7 +66,7 @@ def read_lavis_vqa(path: Path) -> Iterator[SourceQuestion]:
                 raise TypeError
             id, image, answers = str(entry["question_id"]), entry["image"], tuple(map(sys.intern, entry["answer"]))
             kind = entry.get("question_type", "")
-            yield checked(SourceQuestion(id, _coco_id(image), entry["question"], answers, kind, image), path)
+            yield checked(SourceQuestion(id, coco_id(image), entry["question"], answers, kind, image), path)
 
 
 def _without_captions(entry: dict[str, Any]) -> dict[str, Any] | None:
@@ -86,4 +86,4 @@ def read_karpathy_split(path: Path) -> dict[str, tuple[str, str]]:
 def read_categories(path: Path) -> dict[str, int]:
     """COCO image id -> the one COCO category id that VQACL gives it."""
     with expecting(path, "VQACL's ImgId_cate_map.json"):
-        return {_coco_id(image): int(category) for image, category in read_json(path).items()}
+        return {coco_id(image): int(category) for image, category in read_json(path).items()}

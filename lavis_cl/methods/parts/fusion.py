@@ -47,7 +47,7 @@ def most_confident(candidates: Sequence[Candidate], percentile: float) -> list[C
     return [candidate for candidate in candidates if candidate.confidence >= threshold]
 
 
-def describe(candidates: Sequence[Candidate], kept: Sequence[Record]) -> dict[str, int]:
+def describe(candidates: Sequence[Candidate | Record], kept: Sequence[Record]) -> dict[str, int]:
     """Counts that show when a generator has collapsed to a few phrasings."""
     return {
         "well_formed": len(candidates),
