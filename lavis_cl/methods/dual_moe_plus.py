@@ -14,4 +14,5 @@ class DualMoEPlusSettings(DualMoESettings):
 @register_method("dual_moe_plus")
 class DualMoEPlus(DualMoE):
     Settings = DualMoEPlusSettings
+    variant_of = "dual_moe"
     experts_are_final = True

@@ -12,6 +12,7 @@ from lavis_cl.datasets.base import ContinualBuilder, continual_builders
 from lavis_cl.datasets.processors import image_processors
 from lavis_cl.datasets.unlabelled import unlabelled_source
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.methods.registry import METHODS
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.registry import model_class
 from lavis_cl.models.settings import DEFAULT_METHOD
@@ -42,7 +43,8 @@ class ContinualConfig(Config):
             project.run.output_dir = str(self.checkpoint.run_folder)
         in_file = OmegaConf.select(project, "model.method.name", default=DEFAULT_METHOD)
         # The settings beside a method's name are that method's own, so choosing another method drops them.
-        if OmegaConf.select(chosen, "model.method.name") not in (None, in_file):
+        name = OmegaConf.select(chosen, "model.method.name")
+        if name not in (None, in_file) and getattr(METHODS.get(str(name)), "variant_of", None) != in_file:
             project.model.method = {}
         return DictConfig(OmegaConf.merge(project, chosen))
 

@@ -8,7 +8,7 @@ from measure_router import gqa_questions, measure, vqa_questions
 
 from lavis_cl.methods.dual_moe import DualMoESettings
 from lavis_cl.methods.parts.ridge import RidgeRouter, _features
-from tests.tiny_runs import adapter, predictions, same, tensors, train
+from tests.tiny_runs import adapter, config, predictions, same, tensors, train
 
 QUESTION = st.lists(st.sampled_from(["how", "many", "what", "is", "the", "red", "色"]), max_size=7).map(" ".join)
 TASKS = st.lists(st.lists(QUESTION, min_size=1, max_size=6), min_size=1, max_size=4)
@@ -67,3 +67,8 @@ def test_it_leaves_the_experts_as_they_are_and_needs_no_generated_question(finis
 def test_real_questions_are_routed_right_with_honest_confidence(real_data, read, least):
     figures = measure(*read(real_data, "test"), DualMoESettings.ridge_penalty, DualMoESettings.ridge_temperature)
     assert figures["accuracy"] >= least and figures["calibration_error"] < 3
+
+
+def test_dual_moe_plus_takes_a_project_s_settings_for_dual_moe(tmp_path):
+    settings = config(tmp_path, "model.method.name=dual_moe_plus").model.method
+    assert (settings.router, settings.fusion_max_images) == ("ridge", 200)
