@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from os.path import abspath
 from pathlib import Path
 from typing import Any
 
@@ -56,8 +57,9 @@ class CustomBuilder(FolderBuilder):
         if "val" not in files:
             self.held_out = self.settings.val_fraction
 
-        trained = {(r.image, r.question.casefold()) for split, r in self._records if split == "train"}
-        self._leaks = sum((r.image, r.question.casefold()) in trained for s, r in self._records if s != "train")
+        asked = [(s, (abspath(self.images.folder / r.image), r.question.casefold())) for s, r in self._records]
+        trained = {pair for split, pair in asked if split == "train"}
+        self._leaks = sum(pair in trained for split, pair in asked if split != "train")
         if self._leaks:
             logger.warning(self.describe()["note"])
 
