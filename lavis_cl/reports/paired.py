@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from lavis_cl.metrics.paired import paired_interval
+from lavis_cl.metrics.paired import Differences, paired_interval
 from lavis_cl.metrics.predictions import Prediction, by_task, scores_by_id
 from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.reports.comparison import Comparison, Entry
@@ -22,6 +22,11 @@ def _tests(run: Entry) -> dict[_Test, Mapping[str, Sequence[Prediction]]]:
     return tests
 
 
+def _differences(pairs: Sequence[tuple[Sequence[Prediction], Sequence[Prediction]]]) -> Differences:
+    scores = np.array([np.subtract(scores_by_id(own), scores_by_id(base)) for own, base in pairs])
+    return Differences(scores, [line.image for line in sorted(pairs[0][0], key=lambda line: line.id)])
+
+
 def paired(comparison: Comparison) -> Table:
     first, *others = comparison.variants
     bases = {run.repeat: _tests(run) for run in first.runs} if others else {}
@@ -30,14 +35,11 @@ def paired(comparison: Comparison) -> Table:
         pairs = [(_tests(run), bases[run.repeat]) for run in variant.runs if run.repeat in bases]
         for test, tasks in pairs[0][0].items() if pairs else ():
             if all(test in own and test in base for own, base in pairs):
-                gaps = [
-                    np.array([np.subtract(scores_by_id(a[test][task]), scores_by_id(b[test][task])) for a, b in pairs])
-                    for task in tasks
-                ]
+                gaps = [_differences([(own[test][task], base[test][task]) for own, base in pairs]) for task in tasks]
                 rows.append([variant.label, test[0], *paired_interval(gaps), len(pairs)])
     caption = (
         f"In points: each method minus {first.label}, on the same questions, seeds and task orders. The 95% interval "
-        "covers the sample of questions, and with several pairs of runs their spread too."
+        "covers the sample of images, and with several pairs of runs their spread too."
     )
     return Table(
         "paired", "Paired differences", caption, ["Method", "Test", "Difference", "Low", "High", "Pairs"], rows
