@@ -296,6 +296,9 @@ class Backbone(nn.Module, ABC):
         layer: Any = self.get_submodule(name)
         return layer.in_features, layer.out_features
 
+    def require_adapted_states(self) -> None:
+        """For a method with a loss on the fused states: refuses settings under which no adapter shapes them."""
+
     @property
     def width(self) -> int:
         """Of the fused states."""

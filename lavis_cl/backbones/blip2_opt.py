@@ -13,6 +13,7 @@ from transformers import GPT2TokenizerFast
 
 from lavis_cl.backbones.base import Fused
 from lavis_cl.backbones.blip2 import Blip2Backbone, Blip2Settings
+from lavis_cl.errors import UserError
 
 _START, _END = "</s>", "\n"  # of a prompt, and of what BLIP-2 writes
 
@@ -63,6 +64,10 @@ class Blip2OPTBackbone(Blip2Backbone):
         start = (_START, self.tokenizer.convert_tokens_to_ids(_START))
         self.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{_START} $A", special_tokens=[start])
         self.tokenizer.padding_side = "right"
+
+    def require_adapted_states(self) -> None:
+        if self.settings.adapter_placement == "language_model":
+            raise UserError("with OPT, this method needs adapters in the Q-Former; change model.adapter_placement")
 
     def _encode(self, embeddings: Tensor, mask: Tensor) -> Tensor:
         return embeddings

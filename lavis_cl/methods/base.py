@@ -146,7 +146,6 @@ class Method(nn.Module, ABC):
     # A promise that `answer` is `answer_as` of the expert that `route` names, and that an expert's answers never change
     # after its task. The runner then reuses them. It is not inherited, since a subclass may well break it.
     experts_are_final: ClassVar[bool] = False
-    variant_of: ClassVar[str | None] = None  # a method whose settings in a project file hold for this one too
     needs_unlabelled: ClassVar[bool] = False
     backbone: Backbone
 

@@ -53,7 +53,8 @@ class DualMoESettings:
     def __post_init__(self) -> None:
         require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
         require_positive(self, "fusion_max_images", "questions_per_expert", "question_lr_scale", "answer_table_size")
-        require_positive(self, "router_width", "router_steps", "router_lr", "ridge_penalty", "ridge_temperature")
+        require_positive(self, "router_width", "router_steps", "router_lr", "ridge_temperature")
+        require(self.ridge_penalty >= 1e-6, "ridge_penalty must be at least 1e-6, or rounding can leave no solution")
         require_one_of(self, router=["lstm", "ridge"])
         require(self.router_splice >= 0, "router_splice must not be negative")
 
@@ -79,7 +80,7 @@ class DualMoE(Method):
             if settings.router == "ridge"
             else LstmRouter(settings.router_width)
         )
-        self.answer_tables: list[dict[str, int]] = []  # per expert: all that is kept of its task's data
+        self.answer_tables: list[dict[str, int]] = []  # per expert
         self._report: dict[str, Any] = {}
 
     @property

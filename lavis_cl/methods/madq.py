@@ -105,6 +105,7 @@ class MaDQ(MaDQStar):
 
     def __init__(self, backbone: Backbone, settings: MaDQSettings) -> None:
         super().__init__(backbone, settings)
+        backbone.require_adapted_states()
         self.heads = nn.ModuleDict({name: nn.Linear(backbone.width, 2) for name in (ADAPTER, *self.copies)})
         self.heads.requires_grad_(False)
         self.trained_heads: set[str] = set()  # an untrained head is never copied, averaged with or distilled from

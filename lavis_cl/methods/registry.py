@@ -23,6 +23,11 @@ def register_method(name: str) -> Callable[[M], M]:
     return register
 
 
+def family(name: Any) -> Any:
+    """The same for two methods that have the same settings, and differ in their `router` alone."""
+    return "dual_moe" if name == "dual_moe_plus" else name
+
+
 def parse_method(section: dict[str, Any]) -> tuple[type[Method], Any]:
     """The class and the checked settings that `model.method` names."""
     settings = dict(section)

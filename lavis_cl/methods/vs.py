@@ -14,7 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Backbone, Fused
 from lavis_cl.methods.base import Batch, Loss, TaskData
 from lavis_cl.methods.parts.replay import Replay, ReplaySettings
 from lavis_cl.methods.registry import register_method
@@ -40,6 +40,10 @@ class VS(Replay):
     Settings = VSSettings
     settings: VSSettings
     copies = (PREVIOUS,)
+
+    def __init__(self, backbone: Backbone, settings: VSSettings) -> None:
+        super().__init__(backbone, settings)
+        backbone.require_adapted_states()
 
     def add_task(self, name: str) -> None:
         self.register_buffer(f"centre_{len(self.tasks)}", torch.zeros(self.backbone.width))

@@ -7,6 +7,7 @@ from functools import cached_property
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
+from lavis_cl.methods.registry import family
 from lavis_cl.reports.stored import FREE_KEYS, StoredRun
 
 T = TypeVar("T")
@@ -223,10 +224,11 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
 def _label(recipe: dict[str, Any], recipes: Sequence[dict[str, Any]]) -> str:
     """The method's name, with each setting in which the table's rows differ."""
     name = recipe["method.name"]
-    siblings = [other for other in recipes if other["method.name"] == name]
+    siblings = [other for other in recipes if family(other["method.name"]) == family(name)]
     shown = [
         f"{key.removeprefix('method.')}={str(value).lower() if isinstance(value, bool) else value}"
         for key, value in recipe.items()
-        if any(other.get(key) != value for other in (siblings if key.startswith("method.") else recipes))
+        if key != "method.name"
+        and any(other.get(key) != value for other in (siblings if key.startswith("method.") else recipes))
     ]
     return f"{name} ({', '.join(shown)})" if shown else name

@@ -12,7 +12,7 @@ from lavis_cl.datasets.base import ContinualBuilder, continual_builders
 from lavis_cl.datasets.processors import image_processors
 from lavis_cl.datasets.unlabelled import unlabelled_source
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.methods.registry import METHODS
+from lavis_cl.methods.registry import family
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.registry import model_class
 from lavis_cl.models.settings import DEFAULT_METHOD
@@ -44,8 +44,9 @@ class ContinualConfig(Config):
         in_file = OmegaConf.select(project, "model.method.name", default=DEFAULT_METHOD)
         # The settings beside a method's name are that method's own, so choosing another method drops them.
         name = OmegaConf.select(chosen, "model.method.name")
-        if name not in (None, in_file) and getattr(METHODS.get(str(name)), "variant_of", None) != in_file:
-            project.model.method = {}
+        if name not in (None, in_file):
+            shared = project.model.get("method") if family(name) == family(in_file) else None
+            project.model.method = {key: shared[key] for key in shared or () if key != "router"}
         return DictConfig(OmegaConf.merge(project, chosen))
 
     def _load(self, project: DictConfig) -> None:

@@ -27,6 +27,7 @@ SETTINGS = {
     "cl_moe": "profile_samples=3",
 }
 VARIANTS = {
+    "dual_moe_plus-both": ("blip2", "dual_moe_plus", f"{SETTINGS['dual_moe_plus']} model.adapter_placement=both"),
     "er-reservoir": ("blip", "er", "reservoir=true separate_updates=true run.target_rule=sampled_weighted"),
     "gab-classifier": ("blip", "gab", "balancing=classifier pair_decoding.max_new_tokens=12"),
     "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),

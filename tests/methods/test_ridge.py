@@ -6,9 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from measure_router import gqa_questions, measure, vqa_questions
 
+from lavis_cl.errors import UserError
 from lavis_cl.methods.dual_moe import DualMoESettings
 from lavis_cl.methods.parts.ridge import RidgeRouter, _features
-from tests.tiny_runs import adapter, config, predictions, same, tensors, train
+from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners.project_file import read_project
+from tests.tiny_runs import PROJECT, adapter, config, predictions, same, tensors, train
 
 QUESTION = st.lists(st.sampled_from(["how", "many", "what", "is", "the", "red", "色"]), max_size=7).map(" ".join)
 TASKS = st.lists(st.lists(QUESTION, min_size=1, max_size=6), min_size=1, max_size=4)
@@ -69,6 +72,21 @@ def test_real_questions_are_routed_right_with_honest_confidence(real_data, read,
     assert figures["accuracy"] >= least and figures["calibration_error"] < 3
 
 
-def test_dual_moe_plus_takes_a_project_s_settings_for_dual_moe(tmp_path):
-    settings = config(tmp_path, "model.method.name=dual_moe_plus").model.method
-    assert (settings.router, settings.fusion_max_images) == ("ridge", 200)
+@pytest.mark.parametrize(
+    ("in_file", "chosen", "router"),
+    [
+        ({"name": "dual_moe", "router": "lstm"}, "dual_moe_plus", "ridge"),
+        ({"name": "dual_moe_plus", "router": "ridge"}, "dual_moe", "lstm"),
+    ],
+)
+def test_dual_moe_and_dual_moe_plus_share_a_project_s_settings_but_for_the_router(in_file, chosen, router):
+    project = read_project(PROJECT)
+    project.model.method.merge_with(in_file)
+    settings = ContinualConfig(project, [f"model.method.name={chosen}"]).model.method
+    assert (settings.router, settings.fusion_max_images) == (router, 200)
+
+
+@pytest.mark.parametrize(("key", "value"), [("router", "lstm"), ("ridge_penalty", 1e-12)])
+def test_settings_that_cannot_work_are_refused(tmp_path, key, value):
+    with pytest.raises(UserError, match=f"{key} must be"):
+        config(tmp_path, "model.method.name=dual_moe_plus", f"model.method.{key}={value}")

@@ -71,6 +71,34 @@ def test_standard_errors_are_binomial_for_right_or_wrong_answers(runs, written):
     assert [float(row[column]) for column in (*TASKS, "AP")] == pytest.approx(expected, abs=0.02)
 
 
+def test_paired_differences_join_runs_of_one_seed_and_order(runs, written):
+    with (written / "tables/paired.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = {(row["Method"], row["Test"]): row for row in csv.DictReader(file)}
+    first, other = results(runs["fused"]), results(runs["a"])  # b has another seed
+    expected = {
+        "AP": other["metrics"]["ap"] - first["metrics"]["ap"],
+        "composed": other["compositional"]["composed"]["accuracy"] - first["compositional"]["composed"]["accuracy"],
+    }
+    assert any(expected.values())
+    for test, difference in expected.items():
+        row = rows["vanilla", test]
+        assert (float(row["Difference"]), row["Pairs"]) == (pytest.approx(difference, abs=0.02), "1")
+    assert float(rows["vanilla", "AP"]["Low"]) < expected["AP"] < float(rows["vanilla", "AP"]["High"])
+
+
+def test_the_compositional_table_has_the_oracle(runs, written):
+    row = read_table(written, "compositional")["composed, any expert right"]
+    assert float(row["dual_moe (fusion=true)"]) == results(runs["fused"])["compositional"]["composed"]["oracle"]
+
+
+def test_dual_moe_is_labelled_with_what_sets_it_apart_from_dual_moe_plus(runs):
+    plus = Entry(runs["fused"])
+    plus.results["method"] |= {"name": "dual_moe_plus", "router": "ridge"}
+    (comparison,) = compare([plus, Entry(runs["plain"])])
+    labels = ["dual_moe_plus (fusion=true, router=ridge)", "dual_moe (fusion=false, router=lstm)"]
+    assert [variant.label for variant in comparison.variants] == labels
+
+
 def test_experts_scored_by_a_later_evaluation_join_their_run(runs, written, tmp_path):
     assert main(["rescore", str(runs["plain"]), "--scorer", "text", "--out", str(tmp_path)]) == 0
     assert list(Entry(tmp_path).experts) == TASKS
