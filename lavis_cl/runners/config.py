@@ -45,8 +45,9 @@ class ContinualConfig(Config):
         # The settings beside a method's name are that method's own, so choosing another method drops them.
         name = OmegaConf.select(chosen, "model.method.name")
         if name not in (None, in_file):
-            shared = project.model.get("method") if family(name) == family(in_file) else None
-            project.model.method = {key: shared[key] for key in shared or () if key != "router"}
+            is_kin = family(name) == family(in_file) and isinstance(project.model.get("method"), DictConfig)
+            project.model.method = project.model.method if is_kin else {}
+            project.model.method.pop("router", None)
         return DictConfig(OmegaConf.merge(project, chosen))
 
     def _load(self, project: DictConfig) -> None:
