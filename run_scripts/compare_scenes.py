@@ -13,7 +13,7 @@ from lavis_cl.runners import sweep
 PROJECT = str(Path(__file__).parents[1] / "projects/scenes/baselines.yaml")
 MEMORY = "memory_size=250"
 RATES = ("run.init_lr", (0.005, 0.002, 0.01))
-# dual_moe_plus is left out: on scenes both routers are always right, so it equals dual_moe.
+# dual_moe_plus is left out: both routers are always right on these tasks, so its AP is that of dual_moe.
 # Fixed settings -> the tuned key and its values. The first is the default, and wins a tie.
 GRID: dict[str, tuple[str, tuple[float, ...]]] = {
     "vanilla": RATES,
