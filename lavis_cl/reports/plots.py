@@ -116,13 +116,15 @@ def lines(title: str, series: Series, x_title: str, y_title: str, reference: str
 
 def bars(title: str, groups: Sequence[str], series: Series, unit: str, reference: str | None = None) -> Figure:
     """A labelled horizontal bar for each group and series, with whiskers of one standard deviation."""
-    figure, axes = _axes(5, 0.7 + len(groups) * (0.12 + 0.17 * len(series)), title)
+    labels = _short(groups)
+    rows = max(len(series), *(len(label.splitlines()) for label in labels))
+    figure, axes = _axes(5, 0.7 + len(groups) * (0.12 + 0.17 * rows), title)
     height = 0.8 / len(series)
     for index, (label, values) in enumerate(series.items()):
         (means, sds), places = _numbers(values), np.arange(len(groups)) - 0.4 + (index + 0.5) * height
         drawn = axes.barh(places, means, height, xerr=sds, color=_color(index, label, reference), label=label)
         axes.bar_label(drawn, fmt="{:.3g}", padding=3, fontsize=7)
-    axes.set_yticks(range(len(groups)), _short(groups))
+    axes.set_yticks(range(len(groups)), labels)
     axes.set(xlabel=unit, ylim=(len(groups) - 0.5, -0.5))
     axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
     _finish(axes, "x", legend=len(series) > 1)

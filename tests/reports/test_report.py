@@ -13,6 +13,7 @@ from lavis_cl.models.continual import ContinualModel
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Entry, compare
 from lavis_cl.reports.figures import charts
+from lavis_cl.reports.markup import Spread
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from tests.made_up_files import write_photo
@@ -132,6 +133,15 @@ def test_heat_maps_show_the_right_numbers(runs):
     assert np.allclose(drawn[f"transfer {label}"], experts - [fused["zero_shot"], *experts[:2]])
     assert np.allclose(drawn[f"router {label}"].diagonal(), fused["routing"][2], atol=0.01)
     assert np.allclose(drawn["answer_overlap"], 100 * np.eye(3))
+
+
+def test_long_labels_of_bars_do_not_overlap():
+    groups = [f"dual_moe (adapter_placement=language_model, fusion=false, router=ridge, seed={n})" for n in range(8)]
+    with plots.style():
+        figure = plots.bars("Size", groups, {"parameters": [Spread(1.0, None)] * 8}, "millions")
+        figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
+    assert not any(upper.overlaps(lower) for upper, lower in zip(boxes, boxes[1:], strict=False))
 
 
 def test_runs_with_another_scorer_or_other_data_are_kept_apart(runs, tmp_path, caplog):
