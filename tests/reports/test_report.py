@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shutil
+from itertools import pairwise
 from statistics import fmean, stdev
 from unittest.mock import patch
 
@@ -141,7 +142,7 @@ def test_long_labels_of_bars_do_not_overlap():
         figure = plots.bars("Size", groups, {"parameters": [Spread(1.0, None)] * 8}, "millions")
         figure.draw_without_rendering()
         boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
-    assert not any(upper.overlaps(lower) for upper, lower in zip(boxes, boxes[1:], strict=False))
+    assert not any(upper.overlaps(lower) for upper, lower in pairwise(boxes))
 
 
 def test_runs_with_another_scorer_or_other_data_are_kept_apart(runs, tmp_path, caplog):
