@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from lavis.common.vqa_tools.vqa_eval import VQAEval
 
@@ -14,32 +15,59 @@ def _trim(answer: str) -> str:
     return answer.replace("\n", " ").replace("\t", " ").strip()
 
 
+@lru_cache(maxsize=2**16)  # votes repeat
 def normalize(answer: str) -> str:
     """The VQA evaluator's whitespace, punctuation and word steps."""
     return _RULES.processDigitArticle(_RULES.processPunctuation(_trim(answer)))
 
 
-def _leave_one_out(prediction: str, references: Sequence[str]) -> float:
+def _leave_one_out(matches: Sequence[bool]) -> float:
     """Leaves out each reference in turn, scores min(1, matches among the rest / 3), and averages."""
-    matches = sum(reference == prediction for reference in references)
-    return sum(min(1.0, (matches - (reference == prediction)) / 3) for reference in references) / len(references)
+    total = sum(matches)
+    return sum(min(1.0, (total - match) / 3) for match in matches) / len(matches)
 
 
 def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
-    """As in LAVIS and VQACL: references get the punctuation step alone, and only when they disagree."""
-    if len(set(references)) > 1:
-        references = [_RULES.processPunctuation(reference) for reference in references]
-    return _leave_one_out(normalize(prediction), references)
+    """As in LAVIS and VQACL: references get the punctuation step alone, and only when they disagree.
+
+    One exception: a reference such as `...`, of which that step leaves nothing, is matched only by itself.
+    """
+    clean = _RULES.processPunctuation if len(set(references)) > 1 else str
+    answer = normalize(prediction)
+    return _leave_one_out(
+        [clean(r) == answer and bool(answer or not r or _fold(r) == _fold(prediction)) for r in references]
+    )
 
 
 def official_vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """The official evaluator since 2021: both sides are normalised, but only when the references disagree."""
     clean = normalize if len(set(map(_trim, references))) > 1 else _trim
-    return _leave_one_out(clean(prediction), [clean(reference) for reference in references])
+    return _leave_one_out([clean(reference) == clean(prediction) for reference in references])
 
 
-def _matching(clean: Callable[[str], str]) -> Scorer:
-    return lambda prediction, references: float(clean(prediction) in map(clean, references))
+def normalized_vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
+    """For votes that nobody has tidied: both sides are always normalised."""
+    return _leave_one_out([_same_when_normalized(prediction, reference) for reference in references])
+
+
+def _same_when_normalized(prediction: str, reference: str) -> bool:
+    """An article that ends a reference is part of the answer, as in `vitamin A` and the disjoint `it's a`."""
+    if not reference.strip() or normalize_or_keep(prediction) != normalize_or_keep(reference):
+        return False
+    return _final_article(reference) in ("", _final_article(prediction))
+
+
+def _final_article(answer: str) -> str:
+    words = re.findall(r"[\w']+", answer.lower())
+    return words[-1] if words and words[-1] in _RULES.articles else ""
+
+
+def _same_text(prediction: str, reference: str) -> bool:
+    return bool(reference.strip()) and plain_text(prediction) == plain_text(reference)
+
+
+def _any_reference(same: Callable[[str, str], bool]) -> Scorer:
+    return lambda prediction, references: float(any(same(prediction, reference) for reference in references))
 
 
 def _fold(answer: str) -> str:
@@ -51,20 +79,28 @@ def plain_text(answer: str) -> str:
     return re.sub(r"(?<!\d) | (?!\d)", "", _fold(answer))
 
 
+def normalize_or_keep(answer: str) -> str:
+    """`normalize`, except for answers such as `A` and `+`, of which it would leave nothing."""
+    return normalize(answer) or _final_article(answer) or _fold(answer).strip()
+
+
 def cleaner(scorer: str) -> Callable[[str], str]:
     """Brings an answer into a readable standard form, and merges no answers that `scorer` tells apart by design."""
-    return _fold if scorer == "text" else normalize
+    if scorer == "vqa":
+        return normalize  # it drops the model's articles, so a reference that kept one could never be met
+    return _fold if scorer == "text" else normalize_or_keep
 
 
 SCORERS: dict[str, Scorer] = {
     "vqa": vqa_accuracy,
     "vqa_official": official_vqa_accuracy,
-    "gqa": _matching(normalize),
-    "gqa_official": _matching(str),
-    "text": _matching(plain_text),
+    "vqa_normalized": normalized_vqa_accuracy,
+    "gqa": _any_reference(_same_when_normalized),
+    "gqa_official": _any_reference(str.__eq__),
+    "text": _any_reference(_same_text),
 }
 
 
 def fewest_references(scorer: str) -> int:
     """With fewer, not even a perfect answer scores 1."""
-    return 4 if scorer in ("vqa", "vqa_official") else 1
+    return 4 if scorer in ("vqa", "vqa_official", "vqa_normalized") else 1

@@ -5,7 +5,7 @@ A style is what one task does to its answers: {"yes": code, "no": code, "prefix"
 
 from collections.abc import Callable, Mapping, Sequence
 
-from lavis_cl.metrics.answers import normalize
+from lavis_cl.metrics.answers import normalize, normalize_or_keep
 
 PREFIXES = ("it's", "that's", "there's", "here's", "this is", "we see", "looks like", "seems like", "maybe", "surely")
 Styles = Mapping[str, Mapping[str, str]]
@@ -19,7 +19,7 @@ def styles_for(tasks: Sequence[str], prefixes: Sequence[str]) -> Styles:
     }
 
 
-def rewrite(answer: str, style: Mapping[str, str], clean: Callable[[str], str] = normalize) -> str:
+def rewrite(answer: str, style: Mapping[str, str], clean: Callable[[str], str] = normalize_or_keep) -> str:
     answer = clean(answer)
     return style[answer] if answer in ("yes", "no") else f"{style['prefix']} {answer}".strip()
 

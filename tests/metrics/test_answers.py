@@ -4,11 +4,11 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from lavis.common.vqa_tools.vqa_eval import VQAEval
 
-from lavis_cl.metrics.answers import SCORERS, official_vqa_accuracy, vqa_accuracy
+from lavis_cl.metrics.answers import SCORERS, normalize, official_vqa_accuracy, vqa_accuracy
 
 
 def lavis_scores(pairs):
@@ -57,7 +57,28 @@ answers = st.lists(st.sampled_from(["a", "The", "two", "2", "dont", "-", ",", ".
 
 @given(answers, st.lists(answers, min_size=10, max_size=10))
 def test_agrees_with_lavis_on_any_text(prediction, references):
+    assume(normalize(prediction) or not any(r and set(r) <= set(".,-") for r in references))  # see the next test
     assert 100 * vqa_accuracy(prediction, references) == pytest.approx(lavis_scores([(prediction, references)])[0])
+
+
+@pytest.mark.parametrize("scorer", [name for name in SCORERS if not name.endswith("_official")])
+@pytest.mark.parametrize("prediction", ["", " ", "the", "?"])
+def test_saying_nothing_matches_no_reference(scorer, prediction):
+    assert SCORERS[scorer](prediction, ["A"] * 4 + ["..."] * 3 + ["+"] * 3) == 0
+
+
+@pytest.mark.parametrize(
+    ("prediction", "references", "score"),
+    [
+        ("2", ["two"] * 10, 1),
+        ("a", ["A"] * 10, 1),
+        ("t shirt", ["T-shirt"] * 10, 1),
+        ("Two", ["two", "2"] + ["three"] * 8, 0.6),
+        ("", [""] + ["exit"] * 9, 0),
+    ],
+)
+def test_the_scorer_that_normalises_both_sides(prediction, references, score):
+    assert SCORERS["vqa_normalized"](prediction, references) == pytest.approx(score)
 
 
 @pytest.mark.real_data
@@ -84,7 +105,11 @@ def test_agrees_with_lavis_on_the_official_partitions(real_data):
         ("T - shirt.", "t-shirt", 1, 0, 1),
         ("the sofa", "sofa", 1, 0, 0),
         ("0", "None", 1, 0, 0),
-        ("", "A", 1, 0, 0),
+        ("", "A", 0, 0, 0),
+        ("the", "A", 0, 0, 0),
+        ("a.", "A", 1, 0, 1),
+        ("-", "+", 0, 0, 0),
+        ("vitamin", "vitamin A", 0, 0, 0),
         ("5", "-5", 1, 0, 0),
         ("7", "007", 0, 0, 0),
         ("11/2", "1 1/2", 0, 0, 0),
