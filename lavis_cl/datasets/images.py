@@ -1,48 +1,61 @@
 """Where a benchmark's images come from, and a file's bytes as the picture that a person sees."""
 
 import io
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
-from unittest.mock import patch
 
 from PIL import Image, ImageFile, ImageOps
 
 from lavis_cl.datasets.limits import MAX_IMAGE_BYTES, MAX_PIXELS
+from lavis_cl.datasets.pixels import as_rgb
 from lavis_cl.errors import UserError
 
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own is lower
+_REPLACE = "download it again or save it anew as JPEG or PNG, or else take its questions out"
+_SHRINK = "save a smaller copy in its place"
 
 
 def as_seen(image: Image.Image) -> Image.Image:
     """Upright RGB, with anything transparent on white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # converting would clip these to white
-        image = image.convert("I").point(lambda value: value / 257).convert("L")
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return as_rgb(ImageOps.exif_transpose(image))
 
 
 def check_image_file(path: Path, advice: str = "") -> None:
     if not path.is_file():
         raise UserError(f"the image {path} is missing{advice}")
     if path.stat().st_size > MAX_IMAGE_BYTES:
-        raise UserError(f"{path} is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB")
+        raise UserError(f"{path} is larger than the limit of {MAX_IMAGE_BYTES // 10**6} MB; {_SHRINK}")
 
 
-@patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", False)  # LAVIS turns it on, and half a photo would pass for a whole
-def decode_image(data: bytes, name: str) -> Image.Image:
+@contextmanager
+def _refusing_truncated() -> Iterator[None]:
+    """LAVIS lets Pillow load truncated files, and half a photo would pass for a whole."""
+    before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
-        header = Image.open(io.BytesIO(data))
-        if header.width * header.height > MAX_PIXELS:
-            raise Image.DecompressionBombError
-        return as_seen(header)
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = before
+
+
+def decode_image(data: bytes, name: str) -> Image.Image:
+    """`as_seen`, without its copy."""
+    try:
+        with _refusing_truncated():
+            image = Image.open(io.BytesIO(data))
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            ImageOps.exif_transpose(image, in_place=True)  # loads it too
+            return as_rgb(image)
     except Image.UnidentifiedImageError:
-        raise UserError(f"{name} is not an image file") from None
+        raise UserError(f"{name} is not an image file; {_REPLACE}") from None
     except Image.DecompressionBombError:
-        raise UserError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels") from None
-    except (OSError, SyntaxError, ValueError) as error:
-        raise UserError(f"cannot decode the image {name}: {error}") from None
+        raise UserError(f"{name} has more than the limit of {MAX_PIXELS:,} pixels; {_SHRINK}") from None
+    except MemoryError:
+        raise UserError(f"there is not enough memory to decode the image {name}; {_SHRINK}") from None
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
+        raise UserError(f"cannot decode the image {name}: {error}; {_REPLACE}") from None
 
 
 class ImageSource(Protocol):
@@ -57,21 +70,31 @@ class ImageFolder:
     def __init__(self, folder: Path, key: str) -> None:
         self.folder = folder
         self.first_use: dict[str, str] = {}  # image -> file and line, where a reader knows them
-        self._key = key
+        self.elsewhere: dict[str, Path] = {}  # the images whose names are not their paths from `folder`
+        self.advice = f"; {key} names the image folder"  # for a missing image
+
+    def path(self, name: str) -> Path:
+        return self.elsewhere.get(name) or self.folder / name
 
     def read(self, name: str) -> bytes:
         """Decodes the image too, so that a bad one is found before training."""
-        data = (self.folder / name).read_bytes()
+        path = self.path(name)
         try:
-            decode_image(data, str(self.folder / name))
+            data = path.read_bytes()
+            decode_image(data, str(path))
+        except OSError as error:
+            advice = "check its permissions and its disk, or copy it again"
+            raise self._error(name, f"cannot read the image {path}: {error.strerror}; {advice}") from None
+        except MemoryError:
+            raise self._error(name, f"there is not enough memory to read the image {path}; {_SHRINK}") from None
         except UserError as error:
             raise self._error(name, str(error)) from None
         return data
 
     def stamp(self, name: str) -> str:
-        path = self.folder / name
+        path = self.path(name)
         try:
-            check_image_file(path, f"; {self._key} names the image folder")
+            check_image_file(path, self.advice)
         except UserError as error:
             raise self._error(name, str(error)) from None
         status = path.stat()

@@ -1,9 +1,13 @@
 import io
+import struct
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 from PIL import Image
 
-from lavis_cl.datasets.images import decode_image
+from lavis_cl.datasets.images import as_seen, decode_image
 from lavis_cl.errors import UserError
 
 
@@ -44,3 +48,75 @@ def test_half_a_download_is_refused(kind):
     Image.effect_noise((64, 64), 50).convert("RGB").save(file := io.BytesIO(), kind)
     with pytest.raises(UserError, match="half"):
         decode_image(file.getvalue()[: file.tell() // 2], "half")
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("values", "format"),
+    [
+        ((RAMP * 257).astype("<u2"), "PNG"),
+        ((RAMP * 257).astype(">u2"), "TIFF"),
+        ((RAMP * 257).astype("int32"), "PPM"),
+        ((RAMP * 257).astype("int32"), "TIFF"),
+        (np.ceil(RAMP * 4095 / 255).astype("<u2"), "PNG"),
+        (RAMP.astype("<u2"), "PNG"),
+        ((RAMP * 8 - 1000).astype("int32"), "TIFF"),
+        ((RAMP * 2**23).astype("int32"), "TIFF"),
+        ((RAMP / 255).astype("float32"), "TIFF"),
+        (RAMP.astype("float32"), "TIFF"),
+        (np.where(RAMP, RAMP / 255, np.nan).astype("float32"), "TIFF"),
+    ],
+)
+def test_a_deep_grey_ramp_stays_a_ramp(values, format):
+    assert np.array_equal(decoded(Image.fromarray(values), format), np.dstack([RAMP] * 3))
+
+
+def test_unsigned_32_bit_grey_does_not_wrap_around():
+    Image.fromarray((RAMP * 0x01010101).astype("uint32").view("int32")).save(file := io.BytesIO(), "TIFF")
+    signed, unsigned = (struct.pack("<HHIH", 339, 3, 1, kind) for kind in (2, 1))
+    assert np.array_equal(decode_image(file.getvalue().replace(signed, unsigned), "scan").convert("L"), RAMP)
+
+
+def test_a_large_transparent_image_is_the_same_as_if_done_in_one_piece():
+    image = Image.fromarray(np.random.default_rng(0).integers(0, 256, (2100, 2100, 4), "uint8"))
+    whole = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert as_seen(image).tobytes() == whole.tobytes()
+
+
+MEASURE = """
+import sys
+from lavis_cl.datasets.images import decode_image
+
+def kilobytes(name):
+    return int(next(line for line in open("/proc/self/status") if line.startswith(name)).split()[1])
+
+data = open(sys.argv[1], "rb").read()
+before = kilobytes("VmRSS")
+decode_image(data, "large")
+print(kilobytes("VmHWM") - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_decoding_holds_two_copies_of_an_image_and_no_more(tmp_path):
+    sideways = Image.Exif()
+    sideways[0x0112] = 6
+    Image.new("RGBA", (8000, 8000)).save(tmp_path / "large.png", exif=sideways, compress_level=1)
+    grown = int(subprocess.check_output([sys.executable, "-c", MEASURE, tmp_path / "large.png"]).split()[-1])
+    assert grown * 1024 < 2.7 * 8000 * 8000 * 4
+
+
+def test_lack_of_memory_is_an_error_that_says_what_to_do(monkeypatch):
+    def refuse(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("PIL.ImageOps.exif_transpose", refuse)
+    with pytest.raises(UserError, match=r"not enough memory.*photo; save a smaller copy"):
+        decoded(Image.new("RGB", (8, 8)), "PNG")
+
+
+def test_an_unreadable_image_says_what_to_do():
+    with pytest.raises(UserError, match="download it again"):
+        decode_image(b"<html>", "photo")
