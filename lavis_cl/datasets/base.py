@@ -1,5 +1,6 @@
 """What all benchmarks share: from a subclass's records, through the selection, to shards."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -13,20 +14,24 @@ from lavis.datasets.builders import dataset_zoo
 from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
 
 from lavis_cl.datasets import selection
+from lavis_cl.datasets.fit import misfits
 from lavis_cl.datasets.for_lavis import ScoredQuestions, TrainingQuestions
 from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.limits import check_record
-from lavis_cl.datasets.readers.own import for_scorer, has_votes, read_tagged
+from lavis_cl.datasets.readers.cells import task_key
+from lavis_cl.datasets.readers.own import Reading, has_votes, read_tagged, with_normalized_votes
 from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection
 from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.metrics.answers import fewest_references
+from lavis_cl.metrics.answers import fewest_references, normalize_or_keep
 from lavis_cl.metrics.disjoint import Styles, styles_for
 from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.settings import parse_settings
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -60,6 +65,8 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         self.key = key or f"datasets.{self.NAME}"
         self.settings: Any = parse_settings(self.Settings, self.config, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
+        self.first_release = False  # see `read_as_first_release`
+        self._warned: set[str] = set()
         self.locate_sources()
         self.tasks = self._task_order()
         self.scorer: str = self.settings.scorer or self.default_scorer()
@@ -101,19 +108,44 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
     def path(self, name: str) -> Path:
         return Path(name).expanduser()
 
+    def read_as_first_release(self) -> None:
+        """From now on gives the records and scorers that the first release gave, so that its stored runs resume.
+
+        That release normalised users' votes before it stored them, and scored them with `vqa`.
+        """
+        self.first_release = True
+
+    def name_images_under(self, old_root: str) -> None:
+        """From now on names the images as if `root` were the absolute path `old_root`, and reads them where they are.
+
+        Nothing changes where the names do not hold the root.
+        """
+        return None
+
+    def warn(self, message: str) -> None:
+        """Once, however often the files are read."""
+        if message not in self._warned:
+            self._warned.add(message)
+            logger.warning("%s", message)
+
+    @property
+    def votes_scorer(self) -> str:
+        """For the votes in a user's own file."""
+        return "vqa" if self.first_release else "vqa_normalized"
+
     def select(self, eval_split: str = "test") -> Selection:
         """Reads the files, and no image. Held-out images leave the training data only when `val` is scored."""
         records: Groups = defaultdict(list)
         for split, record in self.read_records():
             if record.task in self.tasks:
                 check_record(record)
-                records[split, record.task].append(record)
+                if split == "train" and not self.first_release and not any(map(str.strip, record.answers)):
+                    self.warn(f"Training questions of task '{record.task}' whose answers are all blank are left out.")
+                else:
+                    records[split, record.task].append(record)
         selection.refuse_repeats(records, self.NAME)
-        for task in self.tasks if self.held_out else ():
-            train = records["train", task]
-            records["val", task] = [r for r in train if selection.is_held_out(r.image, self.held_out)]
-            if eval_split == "val":
-                records["train", task] = [r for r in train if not selection.is_held_out(r.image, self.held_out)]
+        if self.held_out:
+            self._hold_out(records, is_scored=eval_split == "val")
         tests = {} if eval_split == "train" else self._compositional_tests(eval_split)
         available = selection.count(records | {(COMPOSITIONAL, name): test.records for name, test in tests.items()})
 
@@ -126,8 +158,27 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         for test in tests.values():
             test.records = selection.capped(test.records, test_cap)
         if self.styles:
-            records = selection.with_disjoint_answers(records, self.styles, self.scorer)
+            records = selection.with_disjoint_answers(records, self.styles, self.scorer, self.first_release)
+        for task in self.tasks:
+            prefix = self.styles[task]["prefix"] if self.styles else ""
+            scored = records.get((eval_split, task), [])
+            for misfit in misfits(scored, self.scorer, prefix, is_chosen=bool(self.settings.scorer)):
+                self.warn(f"In task '{task}', {misfit}.")
         return Selection(eval_split, records, tests, available)
+
+    def _hold_out(self, records: Groups, is_scored: bool) -> None:
+        for task in self.tasks:
+            train = records["train", task]
+            records["val", task] = [r for r in train if selection.is_held_out(r.image, self.held_out)]
+            if is_scored:
+                records["train", task] = [r for r in train if not selection.is_held_out(r.image, self.held_out)]
+        if is_scored:
+            held, kept = (sum(len(records[split, task]) for task in self.tasks) for split in ("val", "train"))
+            way_out = f", and {self.key}.val_file can name a file" if hasattr(self.settings, "val_file") else ""
+            self.warn(
+                f"No validation file is read, so {held} of the {held + kept} training questions are held out for "
+                f"validation and not trained on. {self.key}.val_fraction sets the share of images{way_out}."
+            )
 
     def build_benchmark(self, chosen: Selection | None = None) -> Benchmark:
         """Builds the shards that the cache lacks."""
@@ -156,7 +207,9 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         for split, records in splits.items():
             datasets[split] = ScoredQuestions(records, sorted({r.target for r in train}), *self._reading("eval"))
             if fewest_references(self.scorer) > 1:
-                datasets[split].write_votes(self.cache_dir)
+                # LAVIS's evaluator normalises the answer alone, so the other half of this scorer is done for it.
+                clean = normalize_or_keep if self.scorer == "vqa_normalized" else str
+                datasets[split].write_votes(self.cache_dir, clean)
         return datasets
 
     def _reading(self, mode: str) -> tuple[ImageSource, Any, Any]:
@@ -195,12 +248,17 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         order, known = self.settings.task_order, self.all_tasks()
         if not isinstance(order, list):
             orders = {"order1": known, **self.OTHER_ORDERS}
-            if order is not None and str(order) not in orders:
+            name = "order1" if order is None else str(order).casefold()
+            if name not in orders:
                 raise UserError(f"{self.key}.task_order must be a list such as [a,b], or one of: {', '.join(orders)}")
-            order = self.settings.task_order = list(orders[order or "order1"])
+            order = list(orders[name])
+        spelling = {task_key(task): task for task in known}
         for task in order:
-            if task not in known:
+            if task_key(task) not in spelling:
                 raise unknown(f"{self.NAME} task", task, known)
+        order = self.settings.task_order = [spelling[task_key(task)] for task in order]
+        if len(set(order)) < len(order):
+            raise UserError(f"{self.key}.task_order names a task twice")
         return order
 
     def _answer_styles(self) -> Styles | None:
@@ -208,26 +266,31 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         if self.settings.answers == "original":
             return None
         tasks, prefixes = self.all_tasks(), self.settings.answer_prefixes
-        if len(prefixes) < len(tasks):
+        if not set(self.tasks) <= set(tasks[: len(prefixes)]):
             raise UserError(f"{self.key}.answer_prefixes has {len(prefixes)} entries, for {len(tasks)} tasks")
-        return styles_for(tasks, prefixes)
+        return styles_for(tasks[: len(prefixes)], prefixes)
 
     def _compositional_tests(self, split: str) -> dict[str, CompositionalTest]:
         tests = self.read_compositional(split)
         if self.settings.compositional_file and split == "test":
-            file = self.path(self.settings.compositional_file)
-            folder = self.images.folder if isinstance(self.images, ImageFolder) else file.parent
-            if self.settings.compositional_images:
-                folder = self.path(self.settings.compositional_images)
-            images = ImageFolder(folder, f"{self.key}.compositional_images")
-            records = read_tagged(file, "tagged", self.all_tasks(), images, self.settings.encoding)
-            if (votes := has_votes(records)) is None:
-                raise UserError(f"{file} gives ten answers to some questions and fewer to others; give all or none ten")
-            scorer = "vqa" if votes else "text" if self.scorer == "text" else "gqa"
-            tests["tagged"] = CompositionalTest([for_scorer(r, scorer) for r in records], images, scorer)
+            tests["tagged"] = self._tagged_test(self.path(self.settings.compositional_file))
         for test in tests.values():
             test.records = [record for record in test.records if set(record.combines) <= set(self.tasks)]
         return tests
+
+    def _tagged_test(self, file: Path) -> CompositionalTest:
+        folder = self.images.folder if isinstance(self.images, ImageFolder) else file.parent
+        if self.settings.compositional_images:
+            folder = self.path(self.settings.compositional_images)
+        images = ImageFolder(folder, f"{self.key}.compositional_images")
+        reading = Reading(self.settings.encoding, first_release=self.first_release, warn=self.warn)
+        records = read_tagged(file, "tagged", self.all_tasks(), self.tasks, images, reading)
+        if (votes := has_votes(records)) is None:
+            raise UserError(f"{file} gives ten answers to some questions and fewer to others; give all or none ten")
+        scorer = self.votes_scorer if votes else "text" if self.scorer == "text" else "gqa"
+        if votes and self.first_release:
+            records = [with_normalized_votes(record) for record in records]
+        return CompositionalTest(records, images, scorer)
 
 
 class FolderBuilder(ContinualBuilder):

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -49,7 +49,7 @@ class ScoredQuestions(_Questions, VQAEvalDataset):
         ids = {"question_id": self.question_ids[index], "instance_id": str(index)}
         return self._inputs(record) | ids | {"answer": record.target}
 
-    def write_votes(self, cache_dir: Path) -> None:
+    def write_votes(self, cache_dir: Path, clean: Callable[[str], str] = str) -> None:
         """The `vqa` task takes its references from a file in the official format, here one for both of its roles."""
         entries = [
             {
@@ -57,7 +57,7 @@ class ScoredQuestions(_Questions, VQAEvalDataset):
                 "image_id": record.image,
                 "question_type": record.task,
                 "answer_type": record.task,  # so that it reports an accuracy per task
-                "answers": [{"answer": answer, "answer_id": n} for n, answer in enumerate(record.answers)],
+                "answers": [{"answer": clean(vote), "answer_id": n} for n, vote in enumerate(record.answers)],
             }
             for number, record in zip(self.question_ids, self.annotation, strict=True)
         ]

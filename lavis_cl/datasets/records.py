@@ -21,7 +21,11 @@ class Record:
 
     def ranked_answers(self) -> list[str]:
         """The distinct answers, most frequent first. Ties keep the order of the file."""
-        return [answer for answer, _ in Counter(self.answers).most_common()]
+        return [answer for answer, _ in self._votes().most_common()]
+
+    def _votes(self) -> Counter[str]:
+        """Without the blank ones. Only a stored run's normalised votes can all be blank."""
+        return Counter([answer for answer in self.answers if answer.strip()] or self.answers)
 
     @property
     def target(self) -> str:
@@ -35,7 +39,7 @@ class Record:
 
     def with_drawn_target(self) -> "Record":
         """VQACL's rule: an answer is drawn in proportion to its VQA score, which then weights its loss."""
-        votes = Counter(self.answers)
+        votes = self._votes()
         scores = {answer: min(1.0, 0.3 * n) if len(self.answers) == 10 else 1.0 for answer, n in votes.items()}
         return replace(self, drawn=random.choices(list(scores.items()), list(scores.values()))[0]) if scores else self
 

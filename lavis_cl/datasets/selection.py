@@ -7,7 +7,7 @@ from functools import cache, partial
 from lavis_cl.datasets.images import ImageSource
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
-from lavis_cl.metrics.answers import cleaner
+from lavis_cl.metrics.answers import cleaner, normalize
 from lavis_cl.metrics.disjoint import Styles, rewrite
 from lavis_cl.seeds import stable_hash
 
@@ -49,21 +49,25 @@ def is_held_out(image: str, fraction: float) -> bool:
 
 
 def capped(records: list[Record], cap: int | None) -> list[Record]:
-    """The same records for every method and seed, whatever the order of the file."""
+    """The same records for every method and seed, by their ids. Where a file has no ids, its order makes them."""
     return sorted(records, key=lambda record: stable_hash("cap", record.id))[:cap]
 
 
-def with_disjoint_answers(groups: Groups, styles: Styles, scorer: str) -> Groups:
+def with_disjoint_answers(groups: Groups, styles: Styles, scorer: str, first_release: bool = False) -> Groups:
     """Rewrites every reference, and makes sure that no two tasks share one once the scorer has normalised it."""
-    clean = cleaner(scorer)
-    rewriters = {task: cache(partial(rewrite, style=style, clean=clean)) for task, style in styles.items()}
+    clean = normalize if first_release and scorer != "text" else cleaner(scorer)
+
+    def styled(answer: str, style: Mapping[str, str]) -> str:
+        return rewrite(answer, style, clean) if answer.strip() or first_release else answer
+
+    rewriters = {task: cache(partial(styled, style=style)) for task, style in styles.items()}
     rewritten = {
         (split, task): [replace(record, answers=tuple(map(rewriters[task], record.answers))) for record in records]
         for (split, task), records in groups.items()
     }
     owners: dict[str, str] = {}
     for (_, task), records in rewritten.items():
-        for answer in sorted({answer for record in records for answer in record.answers}):
+        for answer in sorted({answer for record in records for answer in record.answers if answer.strip()}):
             if (owner := owners.setdefault(clean(answer), task)) != task:
                 raise UserError(f"tasks '{owner}' and '{task}' share the answer '{answer}'; change answer_prefixes")
     return rewritten

@@ -36,7 +36,8 @@ class BuilderSettings:
         if isinstance(self.task_order, list):
             self.task_order = [str(task) for task in self.task_order]
             require(len(self.task_order) > 0, "task_order must name at least one task")
-            require(len(set(self.task_order)) == len(self.task_order), "task_order names a task twice")
+            distinct = {task.casefold() for task in self.task_order}
+            require(len(distinct) == len(self.task_order), "task_order names a task twice")
 
 
 @dataclass

@@ -154,7 +154,7 @@ def test_a_test_task_that_is_never_trained_is_refused(root):
         builder("custom", root)
 
 
-@pytest.mark.parametrize(("counts", "scorer"), [((1, 3), "text"), ((10, 10), "vqa"), ((1, 10), None)])
+@pytest.mark.parametrize(("counts", "scorer"), [((1, 3), "text"), ((10, 10), "vqa_normalized"), ((1, 10), None)])
 def test_the_scorer_follows_the_number_of_answers(root, counts, scorer):
     (root / "train.jsonl").write_text(LINE)
     cells = (f"photos/c.jpg,Who?,{'|'.join('x' * count)},number\n" for count in counts)
@@ -198,6 +198,6 @@ def test_a_model_that_learned_every_target_scores_in_full(root, answers, setting
     for record in selection.records["test", "t"]:
         assert SCORERS[chosen.scorer](learned[record.id.split("-")[1]], record.answers) == 1
     for record in tagged.records:
-        if (number := record.id.split("-")[1]) != "1" or chosen.scorer == "text":  # normalising leaves nothing of "A"
-            assert SCORERS[tagged.scorer](restore(learned[number], chosen.styles or {}), record.answers) == 1
+        answer = restore(learned[record.id.split("-")[1]], chosen.styles or {})
+        assert SCORERS[tagged.scorer](answer, record.answers) == 1
     assert chosen.scorer != "text" or len(set(learned.values())) == len(AWKWARD)

@@ -1,44 +1,91 @@
 """Users' own questions: the fields `image`, `question`, `answer` or `answers`, and `task` or `tasks`."""
 
-import ast
-import json
-import posixpath
+import logging
 import re
-import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from lavis_cl.datasets.images import ImageFolder, check_image_file
-from lavis_cl.datasets.limits import check_record, check_text
+from lavis_cl.datasets.limits import check_record
+from lavis_cl.datasets.readers.cells import VQA_ANSWERS, answers_of, as_typed, is_blank, tags_of, task_key, text_of
 from lavis_cl.datasets.readers.rows import Row, read_rows, read_text
+from lavis_cl.datasets.readers.unread import UnreadFields
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError, located, unknown
-from lavis_cl.metrics.answers import fewest_references, normalize
+from lavis_cl.metrics.answers import normalize
 
-VQA_ANSWERS = 10
-# Undoes a word processor's curly apostrophes and dashes, and drops marks that nobody sees.
-_AS_TYPED = str.maketrans("\u2018\u2019\u2013\u2014", "''--", "\u200b\ufeff")
-
-
-def read_labelled(
-    path: Path, split: str, images: ImageFolder, encoding: str | None = None, task: str | None = None, folder: str = ""
-) -> Iterator[tuple[str, Record]]:
-    """(file and line, record) for questions that each name one task, or are all of `task`. Their images are in
-    `folder` of `images`."""
-    for row, record in _read(path, split, images, encoding, folder):
-        if not task and "task" not in row.fields:
-            raise UserError(f"{row.where}: 'task' is missing; add the field, or give --task or datasets.custom.task")
-        own = _text(row, "task", row.fields.get("task")) if not task or _is_given(row, "task") else task
-        if task and own.casefold() != task.casefold():
-            raise UserError(f"{row.where}: this question is of the task '{own}', and all were said to be of '{task}'")
-        yield row.where, replace(record, task=task or own)
+__all__ = [
+    "ID_ADVICE",
+    "OwnFile",
+    "Reading",
+    "as_typed",
+    "has_votes",
+    "read_questions",
+    "read_tagged",
+    "task_of",
+    "with_normalized_votes",
+]
+ID_ADVICE = "If the field names something else, such as the image, rename it or take it out"
+logger = logging.getLogger(__name__)
 
 
-def read_questions(path: Path, image: Path | None, encoding: str | None = None) -> list[tuple[Path, str]]:
-    """(image, question), from a table or from text with one per line. `image` serves where a row names none."""
+@dataclass(frozen=True)
+class Reading:
+    encoding: str | None = None
+    ignore_ids: bool = False
+    first_release: bool = False  # cells are read as that release read them
+    warn: Callable[[str], None] = logger.warning
+
+
+class OwnFile:
+    """Its rows become records one by one, so that a row that is left out cannot stop a run."""
+
+    def __init__(self, path: Path, id_prefix: str, reading: Reading) -> None:
+        self._path, self._id_prefix, self._reading = path, id_prefix, reading
+        self._unread = UnreadFields()
+        self._remarked: set[str] = set()
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Numbered from 1."""
+        number = 0
+        for number, row in enumerate(read_rows(self._path, ("image", "question"), self._reading.encoding), 1):
+            yield number, row
+        if not number:
+            raise UserError(f"{self._path} holds no questions")
+
+    def record(self, number: int, row: Row, task: str) -> Record:
+        def doubt(remark: str) -> None:
+            if remark not in self._remarked:
+                self._remarked.add(remark)
+                self._reading.warn(f"{row.where}: {remark}")
+
+        for remark in self._unread.remarks(row):
+            doubt(remark)
+        keys = () if self._reading.ignore_ids else ("question_id", "id")
+        key = next((key for key in keys if not is_blank(row.fields.get(key))), None)
+        id = text_of(row, key) if key else f"{self._id_prefix}-{number}"
+        question, image = text_of(row, "question"), _image(row)
+        record = Record(id, image, question, answers_of(row, doubt, self._reading.first_release), task)
+        check_record(record, row.where)
+        return record
+
+
+def task_of(row: Row, task: str | None) -> str:
+    """The task that the row names, or `task`, which is that of every row if it is given."""
+    if not task and "task" not in row.fields:
+        raise UserError(f"{row.where}: 'task' is missing; add the field, or give --task or datasets.custom.task")
+    own = task if task and is_blank(row.fields.get("task")) else text_of(row, "task")
+    if task and task_key(own) != task_key(task):
+        raise UserError(f"{row.where}: this question is of the task '{own}', and all were said to be of '{task}'")
+    return task or own
+
+
+def read_questions(path: Path, image: Path | None, encoding: str | None = None) -> list[tuple[str, Path, str]]:
+    """(file and line, image, question), from a table or from text with one question per line.
+
+    `image` serves where a row names none.
+    """
     if not path.is_file():
         raise UserError(f"{path} is not a file")
     if path.suffix.lower() == ".txt":
@@ -46,125 +93,56 @@ def read_questions(path: Path, image: Path | None, encoding: str | None = None) 
         rows: Iterable[Row] = (Row(f"{path}, line {n}", {"question": line}) for n, line in lines if line.strip())
     else:
         rows = read_rows(path, ("question",), encoding)
-    pairs = []
+    questions = []
     for row in rows:
         if "image" not in row.fields and (
             like := [n for n in row.fields if re.search("im(age|g)|photo|pic|file|path", n)]
         ):
             raise UserError(f"{row.where}: if '{like[0]}' names the images, call it 'image'; or else take it out")
-        if not (picture := path.parent / _image(row) if _is_given(row, "image") else image):
+        if not (picture := image if is_blank(row.fields.get("image")) else path.parent / _image(row)):
             raise UserError(f"{row.where}: this question names no image; give one with --image")
         with located(row.where):
             check_image_file(picture)
-        pairs.append((picture, _text(row, "question", row.fields.get("question"))))
-    if not pairs:
+        questions.append((row.where, picture, text_of(row, "question")))
+    if not questions:
         raise UserError(f"{path} holds no questions")
-    return pairs
-
-
-def as_typed(text: str, what: str) -> str:
-    """One form for all the ways to type the same words."""
-    check_text(text, what)
-    text = " ".join(unicodedata.normalize("NFC", text).translate(_AS_TYPED).split())
-    if not text:
-        raise UserError(f"{what} is missing or empty")
-    if re.search("[\0\ud800-\udfff]", text):
-        raise UserError(f"{what} holds a character that is not text")
-    return text
+    return questions
 
 
 def read_tagged(
-    path: Path, name: str, tasks: Sequence[str], images: ImageFolder, encoding: str | None = None
+    path: Path, name: str, tasks: Sequence[str], chosen: Collection[str], images: ImageFolder, reading: Reading
 ) -> list[Record]:
-    """Questions that each name the tasks they combine."""
-    known = {task.casefold(): task for task in tasks}
-    records = []
-    for row, record in _read(path, name, images, encoding):
-        tags = _items(row, "task" if "task" in row.fields else "tasks", separators="+|;,\n")
+    """Questions that each name the `tasks` they combine. Those that need a task outside `chosen` are left out."""
+    known = {task_key(task): task for task in tasks}
+    file, records = OwnFile(path, name, reading), []
+    first_use: dict[str, str] = {}
+    for number, row in file.rows():
+        tags = tags_of(row, "task" if "task" in row.fields else "tasks")
         for tag in tags:
-            if tag.casefold() not in known:
+            if task_key(tag) not in known:
                 raise UserError(f"{row.where}: {unknown('task', tag, tasks)}")
-        records.append(replace(record, task=name, combines=tuple(sorted({known[tag.casefold()] for tag in tags}))))
+        combines = tuple(sorted({known[task_key(tag)] for tag in tags}))
+        if all(task in chosen for task in combines):
+            record = replace(file.record(number, row, name), combines=combines)
+            if earlier := first_use.get(record.id):
+                raise UserError(f"{row.where}: the question id {record.id} is used already, in {earlier}. {ID_ADVICE}")
+            first_use[record.id] = row.where
+            images.first_use.setdefault(record.image, row.where)
+            records.append(record)
     return records
 
 
 def has_votes(records: Sequence[Record]) -> bool | None:
     """Ten answers are ten people's votes, and fewer are alternatives. `None` if the records are of both kinds."""
     kinds = {len(record.answers) >= VQA_ANSWERS for record in records}
-    return kinds.pop() if len(kinds) == 1 else None
+    return None if len(kinds) > 1 else True in kinds
 
 
-def for_scorer(record: Record, scorer: str) -> Record:
-    """The VQA scorers count on references that are normalised already, as VQA v2's are."""
-    return replace(record, answers=tuple(map(normalize, record.answers))) if fewest_references(scorer) > 1 else record
-
-
-def _read(
-    path: Path, id_prefix: str, images: ImageFolder, encoding: str | None, folder: str = ""
-) -> Iterator[tuple[Row, Record]]:
-    seen: dict[str, str] = {}
-    for number, row in enumerate(read_rows(path, ("image", "question"), encoding), 1):
-        key = next((key for key in ("question_id", "id") if _is_given(row, key)), None)
-        id = _text(row, key, row.fields[key]) if key else f"{id_prefix}-{number}"
-        if id in seen:
-            raise UserError(f"{row.where}: the question id {id} is used already, in {seen[id]}")
-        seen[id] = row.where
-        question = _text(row, "question", row.fields.get("question"))
-        image = posixpath.join(folder, _image(row))
-        images.first_use.setdefault(image, row.where)
-        record = Record(id, image, question, _answers(row), task="")
-        check_record(record, row.where)
-        yield row, record
-    if not seen:
-        raise UserError(f"{path} holds no questions")
+def with_normalized_votes(record: Record) -> Record:
+    """As the first release stored them."""
+    return replace(record, answers=tuple(map(normalize, record.answers)))
 
 
 def _image(row: Row) -> str:
-    _text(row, "image", row.fields.get("image"))
+    text_of(row, "image")
     return row.fields["image"].strip().replace("\\", "/")  # not normalised: it must match the file's name
-
-
-def _is_given(row: Row, key: str) -> bool:
-    return row.fields.get(key) is not None and bool(str(row.fields[key]).strip())
-
-
-def _answers(row: Row) -> tuple[str, ...]:
-    if not _is_given(row, "answers"):
-        value = row.fields.get("answer")
-        is_list = isinstance(value, list) or re.fullmatch(r"""(?s)\s*\[\s*['"].*['"]\s*]\s*""", str(value))
-        return _items(row, "answer") if is_list else (_text(row, "answer", value),)
-    value = row.fields["answers"]
-    if isinstance(value, str) and re.fullmatch(r"[^\[|;\n]*,(?!\d{3}\b)[^|;\n]*", value):
-        raise UserError(f"{row.where}: is {value!r} one answer or several? Put one in 'answer', or part them with |")
-    return _items(row, "answers", separators="|;\n")
-
-
-def _items(row: Row, key: str, separators: str = "|") -> tuple[str, ...]:
-    """A JSON list, or a cell that holds a list or separated items."""
-    value = row.fields.get(key)
-    if isinstance(value, str) and value.lstrip().startswith("["):
-        value = _list_in_cell(row, key, value.strip())
-    elif isinstance(value, str):
-        separator = next((mark for mark in separators if mark in value), separators[0])
-        value = [item for item in value.split(separator) if item.strip()]
-    if not isinstance(value, list) or not value:
-        return (_text(row, key, value or None),)
-    # VQA's own files wrap each answer in an object.
-    return tuple(_text(row, key, item.get("answer") if isinstance(item, dict) else item) for item in value)
-
-
-def _list_in_cell(row: Row, key: str, cell: str) -> Any:
-    with suppress(ValueError):
-        return json.loads(cell, parse_int=str, parse_float=str)
-    cell = re.sub(r"""(['"])\s+(['"])""", r"\1, \2", cell)  # NumPy leaves the commas out
-    with suppress(ValueError, SyntaxError, TypeError):
-        return [str(item) if type(item) is int else item for item in ast.literal_eval(cell)]  # as pandas writes it
-    raise UserError(f"{row.where}: cannot read the list in '{key}'; write it as a|b")
-
-
-def _text(row: Row, key: str, value: Any) -> str:
-    if value is not None and not isinstance(value, str):
-        raise UserError(f"{row.where}: '{key}' must be text in quotes, not {json.dumps(value, default=str)[:60]}")
-    if not value or not value.strip():
-        raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")
-    return as_typed(value, f"{row.where}: '{key}'")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from bs4 import UnicodeDammit
 
+from lavis_cl.datasets.readers.table_faults import TableFaults
 from lavis_cl.errors import UserError
 
 SUFFIXES = (".jsonl", ".json", ".csv", ".tsv")
@@ -95,25 +96,33 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
 def _table_rows(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
     lines = io.StringIO(text).readlines()
     start, delimiter = _find_header(path, lines, columns)
+    csv.field_size_limit(max(csv.field_size_limit(), min(len(text), 2**31 - 1)))  # the fields we read have own limits
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
-    where, header = f"{path}, line {start + 1}", None
+    where = f"{path}, line {start + 1}"
     try:
-        for cells in reader:
-            if header is None:
-                header = cells[: 1 + max(index for index, name in enumerate(cells) if name.strip())]
-                _fields([(name, "") for name in header if name.strip()])
-            elif any(map(str.strip, cells)) and cells[: len(header)] != header:
+        header = next(reader)
+        header = header[: 1 + max(index for index, name in enumerate(header) if name.strip())]
+        _fields([(name, "") for name in header if name.strip()])
+        faults = TableFaults([_field_name(name) for name in header], delimiter)
+        while True:
+            first = start + reader.line_num
+            where = f"{path}, line {first + 1}"
+            if (cells := next(reader, None)) is None:
+                break
+            if any(map(str.strip, cells)) and cells[: len(header)] != header:
+                faults.see(where, lines[first : start + reader.line_num], cells)
                 cells += [""] * (len(header) - len(cells))
                 if any(map(str.strip, cells[len(header) :])):
                     raise ValueError(f"more cells than the header names; put text that holds {delimiter!r} in quotes")
                 # ="007" is how a sheet is told to keep leading zeros.
                 values = (re.sub(r'^="(.*)"$', r"\1", cell) for cell in cells)
                 yield Row(where, _fields([pair for pair in zip(header, values, strict=False) if pair[0].strip()]))
-            where = f"{path}, line {start + reader.line_num + 1}"
     except csv.Error as error:
         raise UserError(f"{where}: a quotation mark is out of place ({error})") from None
     except ValueError as error:
         raise UserError(f"{where}: {error}") from None
+    for remark in faults.remarks():
+        logger.warning("%s", remark)
 
 
 def _find_header(path: Path, lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str]:

@@ -1,0 +1,28 @@
+"""Whether a scorer suits a task's references."""
+
+from collections.abc import Iterator, Sequence
+
+from lavis_cl.datasets.records import Record
+from lavis_cl.metrics.answers import SCORERS, normalize, normalized_vqa_accuracy
+
+
+def misfits(records: Sequence[Record], scorer: str, prefix: str = "", is_chosen: bool = True) -> Iterator[str]:
+    """What would make the task's accuracy mislead. `prefix` is the task's, where answers are disjoint.
+
+    Unless the scorer `is_chosen` by the user, references that cannot be met are part of a published protocol.
+    """
+    score = SCORERS[scorer]
+    hollow = {answer for answer in {a for r in records for a in r.answers} if normalize(answer) == prefix}
+    if free := [r for r in records if not hollow.isdisjoint(r.answers) and score(prefix, r.answers) > 0]:
+        silence = f"the bare prefix {prefix!r}" if prefix else "an empty answer"
+        yield (
+            f"the scorer '{scorer}' gives credit for {silence} on {len(free)} of {len(records)} questions, such as "
+            f"question {free[0].id}, because normalising leaves nothing of one of their references"
+        )
+    if scorer == "vqa" and is_chosen:  # the only one that normalises the answer and not the references
+        unmet = [r for r in records if score(r.target, r.answers) < normalized_vqa_accuracy(r.target, r.answers)]
+        if unmet:
+            yield (
+                f"under the scorer 'vqa', {len(unmet)} of {len(records)} questions have references that no answer "
+                f"can match, such as question {unmet[0].id} ({unmet[0].target!r}); 'vqa_normalized' can match them"
+            )

@@ -1,0 +1,107 @@
+"""References stay as they were given, and only a scorer normalises."""
+
+import json
+
+import pytest
+
+from lavis_cl.datasets.for_lavis import ScoredQuestions
+from lavis_cl.datasets.records import Record
+from lavis_cl.errors import UserError
+from lavis_cl.metrics.answers import SCORERS
+from lavis_cl.metrics.disjoint import restore
+from tests.made_up_files import builder, write_json, write_photo
+
+GIVEN = ["two", "Yes", "A", "no one", "T-shirt", "+"]
+
+
+def write(root, *answers):
+    write_photo(root / "a.jpg", 0)
+    for name in ("train", "test", "both"):
+        rows = [
+            {"image": "a.jpg", "question": f"{name} {n}?", "answers": a, "task": "t"} for n, a in enumerate(answers)
+        ]
+        write_json(root / f"{name}.json", rows)
+
+
+def in_order(records):
+    return sorted(records, key=lambda record: record.id)
+
+
+@pytest.mark.parametrize("scorer", [None, "vqa_official"])
+def test_votes_are_stored_as_given_and_a_model_that_learned_them_scores_in_full(tmp_path, scorer, caplog):
+    write(tmp_path, *([answer] * 10 for answer in GIVEN))
+    source = builder("custom", tmp_path, scorer=scorer, compositional_file="both.json")
+    chosen = source.select()
+    tagged = chosen.compositional["tagged"]
+    assert [r.target for r in in_order(chosen.records["train", "t"])] == GIVEN
+    for records, name in ((chosen.records["test", "t"], source.scorer), (tagged.records, tagged.scorer)):
+        assert [r.answers for r in in_order(records)] == [(answer,) * 10 for answer in GIVEN]
+        assert {(SCORERS[name](r.target, r.answers), SCORERS[name]("", r.answers)) for r in records} == {(1, 0)}
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("votes", "scorer"), [(10, None), (10, "vqa_official"), (1, "gqa")])
+def test_the_letter_a_survives_disjoint_answers(tmp_path, votes, scorer):
+    write(tmp_path, ["A"] * votes)
+    source = builder("custom", tmp_path, answers="disjoint", scorer=scorer)
+    (record,) = source.select().records["test", "t"]
+    assert (record.target, restore(record.target, source.styles)) == ("it's a", "a")
+    assert [SCORERS[source.scorer](answer, record.answers) for answer in ("it's a", "it's", "it's the")] == [1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("votes", "settings", "warning"),
+    [
+        (["two"] * 10, {"scorer": "vqa"}, "1 of 2 questions have references that no answer can match"),
+        (["A"] * 9 + ["B"], {"scorer": "vqa_official"}, "credit for an empty answer on 1 of 2 questions"),
+        (["A"] * 10, {"scorer": "vqa", "answers": "disjoint"}, "credit for the bare prefix"),
+    ],
+)
+def test_a_scorer_that_does_not_suit_the_references_is_warned_of(tmp_path, caplog, votes, settings, warning):
+    write(tmp_path, votes, ["dog"] * 10)
+    builder("custom", tmp_path, **settings).select()
+    assert warning in caplog.text and "test-1" in caplog.text
+
+
+@pytest.mark.parametrize("form", [list, json.dumps, "|".join])
+def test_a_blank_vote_stays_among_the_ten(tmp_path, form):
+    votes = ["exit"] * 3 + ["", *"bcdefg"]
+    write(tmp_path, form(votes))
+    source = builder("custom", tmp_path)
+    (record,) = source.select().records["test", "t"]
+    assert record.answers == tuple(votes)
+    assert [SCORERS[source.scorer](answer, record.answers) for answer in ("exit", "")] == pytest.approx([0.9, 0])
+    assert "" in builder("custom", tmp_path, answers="disjoint").select().records["test", "t"][0].answers
+
+
+def test_a_blank_vote_is_never_a_target():
+    record = Record("1", "a.jpg", "Why?", ("",) * 9 + ("rain",), "t")
+    assert record.ranked_answers() == ["rain"] and record.target == "rain"
+    assert {record.with_drawn_target().drawn for _ in range(50)} == {("rain", 0.3)}
+
+
+@pytest.mark.parametrize(("answers", "message"), [([""] * 10, "missing or empty"), (["a", ""], "has a blank entry")])
+def test_other_blank_answers_are_refused(tmp_path, answers, message):
+    write(tmp_path, answers)
+    with pytest.raises(UserError, match=message):
+        builder("custom", tmp_path)
+
+
+def test_the_evaluator_of_lavis_is_handed_votes_that_it_can_match(tmp_path):
+    write(tmp_path, ["two"] * 10, ["A"] * 10)
+    scored: ScoredQuestions = builder("custom", tmp_path, cache_dir=str(tmp_path / "cache")).build_datasets()["test"]
+    with open(scored.coco_fmt_anno_file) as file:
+        assert {entry["answers"][0]["answer"] for entry in json.load(file)["annotations"]} == {"2", "a"}
+
+
+def test_the_first_releases_reading_can_be_had_again(tmp_path):
+    write(tmp_path, *([answer] * 10 for answer in GIVEN))
+    write_json(tmp_path / "dev.json", [{"image": "a.jpg", "question": "Dev?", "answer": "x", "task": "t"}])
+    source = builder("custom", tmp_path, compositional_file="both.json")
+    assert (source.scorer, source.held_out) == ("vqa_normalized", 0)
+    source.read_as_first_release()
+    chosen = source.select()
+    tagged = chosen.compositional["tagged"]
+    assert (source.scorer, tagged.scorer, source.held_out) == ("vqa", "vqa", 0.1)
+    for records in (chosen.records["train", "t"], tagged.records):
+        assert [r.target for r in in_order(records)] == ["2", "yes", "", "no 1", "t shirt", ""]
