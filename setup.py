@@ -15,7 +15,14 @@ setup(
     python_requires=">=3.10,<3.12",  # the tokenizers release that LAVIS needs has no wheel for 3.12
     packages=find_packages(include=["lavis_cl", "lavis_cl.*"]),
     package_data={
-        "lavis_cl": ["configs/*.yaml", "configs/*/*.yaml", "assets/tiny/*", "assets/tiny/t5/*", "reports/*.html"]
+        "lavis_cl": [
+            "configs/*.yaml",
+            "configs/*/*.yaml",
+            "assets/tiny/*",
+            "assets/tiny/t5/*",
+            "assets/export/*",
+            "reports/*.html",
+        ]
     },
     install_requires=[
         "salesforce-lavis>=1.0.1,<1.1",  # its git main calls itself 1.0.1

@@ -13,17 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from lavis_cl.errors import Stopped, UserError
+from lavis_cl.files import user_path
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.models.peft_export import NAMINGS, export_adapter
 from lavis_cl.progress import is_first_process
 from lavis_cl.reports.export import FORMATS, export
 from lavis_cl.reports.rescore import rescore
-from lavis_cl.reports.stored import StoredRun
 from lavis_cl.reports.text import format_change, format_results
 from lavis_cl.runners import ask_command, commands, later, native, sweep
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.native_config import NativeConfig, is_native
 from lavis_cl.runners.preparing import prepare
+from lavis_cl.stored import StoredRun
 from lavis_cl.version import VERSION
 
 QUICKSTART = Path(__file__).parent / "configs/quickstart.yaml"
@@ -124,7 +125,7 @@ def _from_flags(kind: Any, args: argparse.Namespace) -> Any:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return user_path(text)
 
 
 def _add_ask_flags(command: argparse.ArgumentParser) -> None:
@@ -205,12 +206,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("lavis_cl").setLevel(logging.INFO if is_first_process() else logging.ERROR)
     warnings.filterwarnings("ignore", category=FutureWarning, module="huggingface_hub|transformers")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns whenever a loader starts its workers
     try:
+        args = _parser().parse_args(argv)
         args.action(args)
     except (UserError, OSError) as error:
         rank = [] if is_first_process() else [f"rank {os.environ['RANK']}:"]

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,32 @@ from torch import Tensor
 from lavis_cl.errors import UserError
 
 _SEAL = "sha256"
+_TEMPORARY = r"\..*\.[0-9a-f]{32}\.tmp"
+_guards: dict[Path, Callable[[], None]] = {}
+
+
+def user_path(text: str | Path) -> Path:
+    """With a leading `~` expanded."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UserError(f"{text} starts in the home folder of an unknown user; did you mean ~/...?") from None
+
+
+@contextmanager
+def guarding(folder: Path, check: Callable[[], None]) -> Iterator[None]:
+    """Inside the block, `check` runs before anything under `folder` is written or deleted, and may raise."""
+    _guards[folder] = check
+    try:
+        yield
+    finally:
+        del _guards[folder]
+
+
+def check_guards(path: Path) -> None:
+    for folder, check in _guards.items():
+        if path.is_relative_to(folder):
+            check()
 
 
 def _temporary_name(path: Path) -> Path:
@@ -34,6 +61,7 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
 
     If `durable`, the content reaches the disk before the name does, so that a machine that dies leaves no empty file.
     """
+    check_guards(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = _temporary_name(path)
     try:
@@ -41,8 +69,10 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         for written in filter(Path.is_file, [temporary, *temporary.rglob("*")] if durable else []):
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
+        check_guards(path)
         temporary.replace(path)
     except OSError as error:
+        check_guards(path)  # it knows the cause, if the folder has gone
         if error.errno and not error.filename:  # as from a full disk
             error.filename = str(path)
         raise
@@ -50,15 +80,27 @@ def replacing(path: Path, durable: bool = True) -> Iterator[Path]:
         _delete(temporary)
 
 
-def remove(path: Path) -> None:
-    """Deletes a file or folder, and never leaves part of it under its name."""
-    _delete(path.rename(_temporary_name(path)))
+def remove(folder: Path, ours: str) -> None:
+    """Deletes the entries whose paths within `folder` match the pattern `ours`, and the folder if it holds no others.
+
+    In that usual case it goes in one step, and no part of it is ever left under its name.
+    """
+    check_guards(folder)
+    entries = sorted(folder.rglob("*"), reverse=True)  # a folder's content before the folder
+    made = [e for e in entries if re.fullmatch(f"{ours}|{_TEMPORARY}(/.*)?", e.relative_to(folder).as_posix())]
+    if made == entries and not folder.is_symlink():
+        _delete(folder.rename(_temporary_name(folder)))
+        return
+    for entry in made:
+        if not entry.is_dir() or not any(entry.iterdir()):
+            _delete(entry)
 
 
 def remove_leftovers(folder: Path) -> None:
     """Deletes the temporary files of killed processes. Nothing else may be writing to `folder`."""
-    for path in folder.glob(f".*.{'[0-9a-f]' * 32}.tmp"):
-        _delete(path)
+    for path in folder.glob(".*.tmp"):
+        if re.fullmatch(_TEMPORARY, path.name):
+            _delete(path)
 
 
 def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
@@ -66,9 +108,13 @@ def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
     return save({key: tensor.to("cpu", copy=True).contiguous() for key, tensor in tensors.items()})
 
 
+def json_bytes(content: Any) -> bytes:
+    return (json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, content: Any) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False, allow_nan=False) + "\n", "utf-8")
+        temporary.write_bytes(json_bytes(content))
 
 
 def read_json(path: Path, **options: Any) -> Any:

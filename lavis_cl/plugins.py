@@ -1,13 +1,12 @@
 """Users' Python files, which register methods and backbones."""
 
 import hashlib
-import importlib.util
 import sys
-from importlib.machinery import SourceFileLoader
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from lavis_cl.errors import UserError
+from lavis_cl.files import user_path
 
 _MODULE = "lavis_cl_plugin_"  # followed by the SHA-256 of the file
 
@@ -16,15 +15,19 @@ def import_file(key: str, location: Any) -> None:
     """Runs the file that `model.<key>` names, if any, once. An error in it keeps its traceback for its author."""
     if not location:
         return
-    path = Path(str(location)).expanduser()
+    path = user_path(str(location))
     if not path.is_file():
         raise UserError(f"model.{key}: {path} is not a file")
-    name = _MODULE + hashlib.sha256(path.read_bytes()).hexdigest()
+    source = path.read_bytes()
+    name = _MODULE + hashlib.sha256(source).hexdigest()
     if name not in sys.modules:
-        loader = SourceFileLoader(name, str(path))
-        spec: Any = importlib.util.spec_from_loader(name, loader)
-        sys.modules[name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up there
-        loader.exec_module(sys.modules[name])
+        module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up there
+        module.__file__ = str(path)
+        try:  # the very bytes that were hashed: Python's own loader may take older bytecode for them
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
 
 
 def file_sha256(defined: type) -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar, cast, get_type_hints
 
@@ -59,6 +60,15 @@ def as_dict(section: Any) -> dict[str, Any]:
     return cast(dict[str, Any], OmegaConf.to_container(section, resolve=True))
 
 
+def literal(value: Any) -> Any:
+    """Plain values, escaped so that OmegaConf takes a `${` in them for text and not for an interpolation."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, Mapping):
+        return {key: literal(item) for key, item in value.items()}
+    return [literal(item) for item in value] if isinstance(value, list | tuple) else value
+
+
 def parse_settings(schema: type[S], values: Any, section: str, other_keys: Sequence[str] = ()) -> S:
     """Builds `schema` from a mapping, less `other_keys`. Unknown keys, wrong types and bad values raise `UserError`."""
     if OmegaConf.is_config(values):
@@ -75,7 +85,7 @@ def parse_settings(schema: type[S], values: Any, section: str, other_keys: Seque
         if dataclasses.is_dataclass(types[key]):
             parse_settings(types[key], value, f"{section}.{key}")
     try:
-        return cast(S, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), values)))
+        return cast(S, OmegaConf.to_object(OmegaConf.merge(OmegaConf.structured(schema), literal(values))))
     except MissingMandatoryValue as error:
         raise UserError(
             f"{section}.{error.full_key} is not set; add --options {section}.{error.full_key}=..."

@@ -26,11 +26,16 @@ SMALL = [
     "model.lora.dropout=0.1",
 ]
 SMALL_MOE = ["model.method.router_steps=30", "model.method.router_width=32", "model.method.router_lr=0.02"]
+ONE_TASK = ("datasets.scenes.task_order=[count]", "model.method.name=vanilla", "run.shuffled_control=false")
 
 
 def options(folder, *extra):
     is_moe = not any(option.startswith("model.method.name=") for option in extra)
     return [*SMALL, *(SMALL_MOE if is_moe else []), f"run.output_dir={folder}", *extra]
+
+
+def command(folder, *extra):
+    return ["train", "--cfg-path", str(PROJECT), "--options", *options(folder, *extra)]
 
 
 def config(folder, *extra):

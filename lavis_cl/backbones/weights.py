@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from lavis_cl.errors import UserError
+from lavis_cl.files import user_path
 
 _SHIPPED = "lavis_cl:"
 _WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")
@@ -22,7 +23,7 @@ def locate(source: str) -> str:
     """Expands `~` and the `lavis_cl:` prefix of files shipped in the package. URLs and hub names pass through."""
     if source.startswith(_SHIPPED):
         return str(Path(__file__).parents[1] / source.removeprefix(_SHIPPED))
-    return str(Path(source).expanduser()) if source.startswith("~") else source
+    return str(user_path(source)) if source.startswith("~") else source
 
 
 def is_weight_file(source: str) -> bool:

@@ -17,6 +17,7 @@ from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.continual import RunnerContinual
 from lavis_cl.runners.snapshots import Snapshots
+from lavis_cl.seeds import seeded
 
 LEAST_GAIN = 25  # points over zero-shot
 STOP_AFTER = 6  # steps: within the second epoch
@@ -37,6 +38,7 @@ class _Unbroken:
     results: dict[str, Any]
     changed_weights: list[str]
     probe: Probe
+    new_experts: list[Probe]  # each right after its task, if the method promises that they are final
 
 
 class Case:
@@ -64,10 +66,22 @@ class Case:
                     save(*arguments)
                     shutil.copytree(config.output_dir, self.folder / "stopped")
 
-            with patch.object(Snapshots, "save", save_and_copy):
+            end_task, new_experts = runner.model.method.end_task, []
+
+            def end_and_probe(task: Any) -> Any:
+                report = end_task(task)
+                if vars(type(runner.model.method)).get("experts_are_final"):
+                    with seeded("probe"):
+                        new_experts.append(probe(runner, expert=len(runner.model.method.tasks) - 1))
+                return report
+
+            with (
+                patch.object(Snapshots, "save", save_and_copy),
+                patch.object(runner.model.method, "end_task", end_and_probe),
+            ):
                 results = runner.train()
         changed = [name for name, weight in weights.items() if not weight.equal(before[name])]
-        return _Unbroken(runner, results, changed, probe(runner))
+        return _Unbroken(runner, results, changed, probe(runner), new_experts)
 
     def learns(self) -> None:
         """learns the first task, and the later ones"""
@@ -115,6 +129,21 @@ class Case:
         disguised = relabelled(batch, runner.tasks[0])
         _require(probe(runner, [disguised]).matches(wanted), "a question gets another answer under another label")
 
+    def final_experts(self) -> None:
+        """keeps the promise of experts_are_final, if it makes it"""
+        runner, method = self.unbroken.runner, self.unbroken.runner.model.method
+        now = [probe(runner, expert=expert) for expert in range(len(self.unbroken.new_experts))]
+        for task, early, late in zip(method.tasks, self.unbroken.new_experts, now, strict=False):
+            _require(late.matches(early), f"the expert of '{task}' answers otherwise than it did after its task")
+        if now:
+            batch = all_questions(runner)
+            routed = {
+                r.id: now[to].answers[r.id] for r, to in zip(batch.records, method.route(batch.questions), strict=True)
+            }
+            _require(
+                routed == self.unbroken.probe.answers, "`answer` is not `answer_as` of the expert that `route` names"
+            )
+
 
 CHECKS: tuple[Callable[[Case], None], ...] = (
     Case.learns,
@@ -123,4 +152,5 @@ CHECKS: tuple[Callable[[Case], None], ...] = (
     Case.resume,
     Case.two_ranks,
     Case.independent_answers,
+    Case.final_experts,
 )

@@ -35,7 +35,7 @@ def relabelled(batch: Batch, task: str) -> Batch:
     return Batch(batch.features, [replace(record, task=task, answers=("",)) for record in batch.records])
 
 
-def probe(runner: RunnerContinual, batches: Sequence[Batch] = ()) -> Probe:
+def probe(runner: RunnerContinual, batches: Sequence[Batch] = (), expert: int | None = None) -> Probe:
     backbone, generate = runner.model.backbone, runner.model.backbone.generate
     generated: list[Generation] = []
 
@@ -47,5 +47,6 @@ def probe(runner: RunnerContinual, batches: Sequence[Batch] = ()) -> Probe:
         return [one.text for one in recording(*arguments, **keywords)]
 
     with patch.multiple(backbone, generate=recording, write=write):
-        lines = [p for batch in batches or [all_questions(runner)] for p in runner.task.valid_step(runner.model, batch)]
+        asked = batches or [all_questions(runner)]
+        lines = [p for batch in asked for p in runner.task.valid_step(runner.model, batch, expert)]
     return Probe({p.id: (p.prediction, p.expert) for p in lines}, sorted(one.log_prob for one in generated))

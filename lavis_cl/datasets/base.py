@@ -26,6 +26,7 @@ from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.files import user_path
 from lavis_cl.metrics.answers import fewest_references, normalize_or_keep
 from lavis_cl.metrics.disjoint import Styles, styles_for
 from lavis_cl.metrics.tally import COMPOSITIONAL
@@ -72,7 +73,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         self.scorer: str = self.settings.scorer or self.default_scorer()
         self.styles = self._answer_styles()
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
-        self.cache_dir = Path(self.settings.cache_dir or default_cache).expanduser()
+        self.cache_dir = user_path(self.settings.cache_dir or default_cache)
 
     def __init_subclass__(cls) -> None:
         if "NAME" in vars(cls):
@@ -106,7 +107,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         return {"answers": self.settings.answers}
 
     def path(self, name: str) -> Path:
-        return Path(name).expanduser()
+        return user_path(name)
 
     def read_as_first_release(self) -> None:
         """From now on gives the records and scorers that the first release gave, so that its stored runs resume.
@@ -299,17 +300,17 @@ class FolderBuilder(ContinualBuilder):
     images: ImageFolder
 
     def locate_sources(self) -> None:
-        self.root = Path(self.settings.root).expanduser()
+        self.root = user_path(self.settings.root)
         if not self.root.is_dir():
             raise UserError(f"{self.key}.root: {self.root} is not a folder")
         self.images = ImageFolder(self.path(self.settings.images), f"{self.key}.images")
 
     def path(self, name: str) -> Path:
-        return self.root / Path(name).expanduser()
+        return self.root / user_path(name)
 
     def find(self, *names: str) -> Path | None:
         """The first of these that is in `root`, or in its `annotations` folder, where LAVIS keeps them."""
-        paths = (folder / Path(name).expanduser() for name in names for folder in (self.root, self.path("annotations")))
+        paths = (folder / user_path(name) for name in names for folder in (self.root, self.path("annotations")))
         return next((path for path in paths if path.exists()), None)
 
     def need(self, *names: str, advice: str = "see docs/benchmarks.md for what to download") -> Path:

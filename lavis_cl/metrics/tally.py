@@ -62,7 +62,7 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
         "metrics": metrics,
         "routing": routing,
         "router_accuracy": mean_or_none(routing[-1] or ()) if complete else None,
-        "shuffled_images": _row(stages[SHUFFLED], tasks) if SHUFFLED in stages else None,
+        "shuffled_images": _control(stages[SHUFFLED], tasks) if SHUFFLED in stages else None,
         "compositional": {
             name: _compositional(stages[COMPOSITIONAL_ZERO_SHOT][name], lines)
             | ({"oracle": _oracle(composing, name)} if composing else {})
@@ -76,6 +76,11 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
 
 def _row(stage: Stage, tasks: Sequence[str]) -> list[float]:
     return [accuracy(stage[task]) for task in tasks if task in stage]
+
+
+def _control(stage: Stage, tasks: Sequence[str]) -> list[float | None]:
+    """A task with a single image has none."""
+    return [accuracy(stage[task]) if task in stage else None for task in tasks]
 
 
 def _routing(stage: Stage, tasks: Sequence[str]) -> list[float] | None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,20 +14,24 @@ from torch import Tensor
 
 from lavis_cl.datasets.processors import image_processors
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_sealed, replacing, require_checksum, tensor_bytes, write_sealed
+from lavis_cl.files import read_sealed, remove, replacing, require_checksum, tensor_bytes, user_path, write_sealed
 from lavis_cl.metrics.disjoint import Styles
 from lavis_cl.models.settings import CODE_KEYS
 from lavis_cl.settings import differences, with_later_keys
+from lavis_cl.stored import StoredRun
 
 FORMAT_VERSION = 1
 ABOUT = "checkpoint.json"
 TENSORS = "tensors.safetensors"
+FILES = r"(checkpoint\.json|tensors\.safetensors)"
 # With another value in one of these, the stored tensors would load and then mean something else.
 _BINDING_KEYS = re.compile(
     r"arch|image_size|prompt|question_cleaning|adapt_image_encoder|adapter_placement|lora\.(rank|scale)"
     r"|method\.(name|router|alpha|scale)|\w+_config\..*"
 )
 _STATE = "state/"  # before the names of the tensors in a method's `export_state`
+
+logger = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -52,8 +57,17 @@ class Checkpoint:
     @classmethod
     def folders(cls, run: Path) -> list[Path]:
         """The oldest first."""
-        numbers = [folder.name.removeprefix("task_") for folder in run.glob("checkpoints/task_*")]
-        return [cls.folder_for(run, learned) for learned in sorted(map(int, filter(str.isdigit, numbers)))]
+        named = (folder for folder in run.glob("checkpoints/task_*") if re.fullmatch(r"task_\d\d+", folder.name))
+        return sorted(filter(cls.is_in, named), key=lambda folder: int(folder.name.removeprefix("task_")))
+
+    @staticmethod
+    def is_in(folder: Path) -> bool:
+        """Whole or not."""
+        return (folder / ABOUT).exists() or (folder / TENSORS).exists()
+
+    @staticmethod
+    def delete(folder: Path) -> None:
+        remove(folder, FILES)
 
     @classmethod
     def latest(cls, run: Path) -> "Checkpoint | None":
@@ -62,22 +76,50 @@ class Checkpoint:
     @classmethod
     def find(cls, path: Path) -> "Checkpoint":
         """`path` is a checkpoint's folder, or a run's folder for its latest checkpoint."""
-        path = path.expanduser()
+        path = user_path(path)
         checkpoint = cls(path) if (path / ABOUT).is_file() else cls.latest(path)
         if checkpoint is None:
             raise UserError(f"no checkpoint in {path}: expected a run's output folder or one of its checkpoints/task_*")
         if "model" not in checkpoint.about:
             raise UserError(f"{path} is the state of an unfinished task; give one of the run's checkpoints/task_*")
+        if checkpoint.folder != path and (run := StoredRun(path)).results_file.exists():
+            checkpoint._check_stands_for(run)
         return checkpoint
+
+    def check_belongs(self, run: StoredRun) -> None:
+        """Refuses a checkpoint that another run wrote."""
+        trained, results = self.about["run"], run.results
+        changed = [f"{key} {text}" for key, text in run.changed_settings(trained["config"]).items()]
+        keys = ("data_sha256", "method_file_sha256", "continued_from")
+        changed += [f"another {key}" for key in keys if (trained.get(key) or None) != (results.get(key) or None)]
+        losses = zip(trained["training"], results["training"], strict=False)
+        if not changed and any(mine["epoch_losses"] != theirs["epoch_losses"] for mine, theirs in losses):
+            changed = ["its losses in training were others"]
+        if self.about["backbone_fingerprint"] != results["backbone"]["fingerprint"]:
+            changed.append("other backbone weights")
+        if self.folder != self.folder_for(run.path, len(self.tasks)):
+            changed.append(f"it has learned {len(self.tasks)} tasks")
+        if changed:
+            raise UserError(f"{self.folder} is not a checkpoint of the run in {run.path} ({'; '.join(changed)})")
+
+    def _check_stands_for(self, run: StoredRun) -> None:
+        """As the latest one, it is about to be taken for the run's model."""
+        self.check_belongs(run)
+        missing = ", ".join(task for task in run.results["tasks"] if task not in self.tasks)
+        if missing and run.results["complete"]:
+            raise UserError(
+                f"the last checkpoint of {run.path} is missing; give the run's training command again to restore it, "
+                f"or name {self.folder}, which has not learned {missing}"
+            )
+        if not run.results["complete"]:
+            unlearned = missing and f" It has not learned {missing}."
+            logger.warning("The run in %s has not finished, so %s is used.%s", run.path, self.folder.name, unlearned)
 
     def project(self) -> dict[str, Any]:
         """The sections of the project file that it was trained with, less anything that would run code."""
         model = {key: value for key, value in self.about["model"].items() if key not in CODE_KEYS}
         config = self.about["run"]["config"]
-        sections = {"model": model, "datasets": config["datasets"], "run": config["run"] | {"device": "auto"}}
-        if "${" in json.dumps(sections):  # OmegaConf would resolve it
-            raise UserError(f"{self.folder / ABOUT} has an interpolation among its settings")
-        return sections
+        return {"model": model, "datasets": config["datasets"], "run": config["run"] | {"device": "auto"}}
 
     @property
     def lineage(self) -> list[dict[str, Any]]:
@@ -94,7 +136,7 @@ class Checkpoint:
             "scored_sha256": {task: run["data_sha256"][split][task] for task in tasks},
             "sha256": hashlib.sha256(state.encode()).hexdigest(),
         }
-        return [*earlier, own]
+        return [*earlier, own | ({"data_root": run["data_root"]} if "data_root" in run else {})]
 
     @property
     def styles(self) -> Styles:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -22,6 +23,8 @@ from lavis_cl.plugins import file_sha256
 from lavis_cl.settings import as_dict
 
 _CPU = torch.device("cpu")
+
+logger = logging.getLogger(__name__)
 
 
 class ContinualModel(BaseModel):
@@ -136,6 +139,15 @@ class ContinualModel(BaseModel):
     def restore(self, checkpoint: Checkpoint) -> None:
         """For a model that has learned no task, and whose settings fit the checkpoint."""
         self.check_checkpoint(checkpoint)
+        trained = checkpoint.about["run"]
+        for key, then, now in (
+            ("method_file", trained["method_file_sha256"], file_sha256(type(self.method))),
+            ("backbone_file", trained.get("backbone", {}).get("file_sha256"), file_sha256(self.BACKBONE)),
+        ):
+            if then and now and then != now:
+                logger.warning(
+                    "model.%s has been edited since %s was trained, so its answers may differ.", key, checkpoint.folder
+                )
         for task in checkpoint.tasks:
             self.add_task(task)
         self.method.restore_state(checkpoint.restore(self.learned_tensors()))

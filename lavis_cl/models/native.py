@@ -16,7 +16,7 @@ from lavis_cl.errors import UserError, unknown
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.models.settings import ModelSettings, parse_model
-from lavis_cl.settings import as_dict, differences, parse_settings
+from lavis_cl.settings import as_dict, differences, literal, parse_settings
 
 
 def checkpoint_of(section: Mapping[str, Any]) -> Checkpoint | None:
@@ -56,7 +56,8 @@ class NativeModel(ContinualModel):
                 f"{checkpoint.folder} was trained with model.model_type={stored['model_type']}, not {given}"
             )
         lavis_keys = ("finetuned", "load_finetuned", "use_grad_checkpoint")
-        section = OmegaConf.merge(stored, {key: value for key, value in changes.items() if key not in lavis_keys})
+        ours = {key: value for key, value in changes.items() if key not in lavis_keys}
+        section = OmegaConf.merge(literal(stored), literal(ours))
         settings = parse_model(as_dict(section), cls.BACKBONE)
         checkpoint.check_settings(settings.as_section())
         model = cls(settings, *placement)

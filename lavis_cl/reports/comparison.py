@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from lavis_cl.methods.registry import family
-from lavis_cl.reports.stored import FREE_KEYS, StoredRun
+from lavis_cl.stored import FREE_KEYS, StoredRun
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -90,6 +90,7 @@ class Entry(StoredRun):
         return {
             **_flat(self.results["method"], "method."),  # an evaluation may have changed some
             "method.file": (self.trained["method_file_sha256"] or "")[:8] or None,
+            "method.evaluated_with": self._edited_method,
             "method.unlabelled": [f"{name} {sha[:6]}" for name, sha in unlabelled.items()] or None,
             **_flat({key: value for key, value in config["run"].items() if key not in _NOT_TRAINING}),
             **_flat({"lora": config["model"]["lora"]}),
@@ -105,6 +106,18 @@ class Entry(StoredRun):
         }
 
     @property
+    def _edited_method(self) -> str | None:
+        """The method's file, if an evaluation ran another than the training did."""
+        used = self.results["method_file_sha256"]
+        return None if used == self.trained["method_file_sha256"] else (used or "")[:8]
+
+    @property
+    def versions(self) -> set[str]:
+        """Of lavis-cl, that had a part in its numbers."""
+        parts = [self.results["versions"], self.trained.get("versions"), *self.results.get("resumed_with", ())]
+        return {part["lavis-cl"] for part in parts if part}
+
+    @property
     def repeat(self) -> tuple[Any, ...]:
         """What tells two runs of one variant apart."""
         return self.results["seed"], self.order, self.results["benchmark"]["conditions"].get("novel_group")
@@ -113,8 +126,11 @@ class Entry(StoredRun):
     def with_evaluations(self) -> list["Entry"]:
         """Itself, and the evaluations of its last checkpoint that were made in the same setting."""
         others = (Entry(path.parent) for path in sorted(self.path.glob("evaluations/*/results.json")))
-        mine = (self.setting, self.recipe, self.repeat)
-        return [self, *(e for e in others if e.results["complete"] and (e.setting, e.recipe, e.repeat) == mine)]
+        return [self, *(e for e in others if e.results["complete"] and e._identity == self._identity)]
+
+    @property
+    def _identity(self) -> tuple[Any, ...]:
+        return self.setting, self.recipe, self.repeat, self.trained["training"][-1]["epoch_losses"]
 
     @cached_property
     def experts(self) -> dict[str, dict[str, float]] | None:
@@ -215,6 +231,8 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
     for variant in variants:
         if tasks := dict.fromkeys(task for run in variant.runs for task in run.unrehearsed):
             remarks.append(f"{variant.label} at times generated no usable question for: {', '.join(tasks)}.")
+    if len(versions := sorted({version for run in runs for version in run.versions})) > 1:
+        remarks.append(f"These numbers come from different versions of lavis-cl: {', '.join(versions)}.")
     trained = sum(lesson.get("cut_texts", 0) for lesson in runs[0].trained["training"])
     if (scored := runs[0].results.get("cut_questions", 0)) or trained:
         remarks.append(f"{scored} scored questions and {trained} training texts were cut to fit the model.")

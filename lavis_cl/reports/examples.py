@@ -9,7 +9,7 @@ from lavis_cl.reports.comparison import Comparison, Entry, grouped
 
 
 class Card(NamedTuple):
-    jpeg: bytes
+    jpeg: bytes | None  # thumbnails may have been deleted
     question: str
     facts: dict[str, str]
 
@@ -29,11 +29,11 @@ def galleries(comparison: Comparison) -> Iterator[Gallery]:
             yield Gallery(f"Wrong answers: {variant.label}", wrong)
 
 
-def _thumbnail(run: Entry, name: str) -> bytes:
+def _thumbnail(run: Entry, name: str) -> bytes | None:
     path = (run.path / name).resolve()
     if not path.is_relative_to(run.path.resolve()):
         raise UserError(f"{run.results_file} names a thumbnail outside its folder: {name}")
-    return path.read_bytes()
+    return path.read_bytes() if path.is_file() else None
 
 
 def _generated(run: Entry) -> dict[str, list[Card]]:

@@ -1,16 +1,18 @@
 """The final predictions, in the formats that the official evaluators read."""
 
+import json
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import write_json
+from lavis_cl.files import json_bytes, write_json
 from lavis_cl.metrics.disjoint import restore
 from lavis_cl.metrics.predictions import by_task
 from lavis_cl.metrics.tally import COMPOSITIONAL
-from lavis_cl.reports.stored import StoredRun
+from lavis_cl.stored import StoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -27,10 +29,25 @@ FORMATS: dict[str, Callable[[str, str], dict[str, Any]]] = {
 }
 
 
+def _is_export(path: Path) -> bool:
+    """Whether it is empty, or byte for byte what `export` writes."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        if (start := file.read(2)) != b"[\n":  # without reading a large file of another kind
+            return not start
+    for entry in FORMATS.values():
+        with suppress(ValueError, AttributeError, TypeError, UserError):
+            pairs = (line.values() for line in json.loads(path.read_bytes()))
+            if json_bytes([entry(str(id), answer) for id, answer in pairs]) == path.read_bytes():
+                return True
+    return False
+
+
 def export(run: StoredRun, format: str, out: Path, compositional_test: str | None = None) -> int:
     """Returns the number of questions written."""
-    if out.is_dir() or (out.name == "results.json" and out.exists()):
-        raise UserError(f"{out} is a folder or a run's results; choose another --out")
+    if out.exists() and not _is_export(out):
+        raise UserError(f"{out} exists, and is not an earlier export; choose another --out")
     groups = run.final_predictions
     if compositional_test:
         if compositional_test not in (tests := run.results["compositional"]):

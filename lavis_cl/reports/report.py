@@ -3,17 +3,17 @@
 import base64
 import logging
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from lavis_cl.files import read_json, replacing, write_json
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Entry, compare
 from lavis_cl.reports.examples import galleries
 from lavis_cl.reports.figures import charts
+from lavis_cl.reports.folder import replace_report
 from lavis_cl.reports.markup import cell_text, to_csv, to_latex, to_markdown
 from lavis_cl.reports.tables import tables
 
@@ -33,20 +33,8 @@ def write_report(locations: Sequence[Path], out: Path) -> str:
     pages.filters |= {"cell_text": cell_text, "base64": lambda data: base64.b64encode(data).decode()}
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     files["index.html"] = template.render(sections=sections).encode()
-    _remove_stale(out, files)
-    for name, content in files.items():
-        with replacing(out / name) as temporary:
-            temporary.write_bytes(content)
+    replace_report(out, files)
     return "\n".join(to_markdown(section["tables"][0]) for section in sections)
-
-
-def _remove_stale(out: Path, current: Collection[str]) -> None:
-    """Deletes what only an earlier report wrote here, so that a paper cannot go on including it."""
-    listing = out / ".report_files.json"
-    for name in read_json(listing) if listing.exists() else ():
-        if name not in current and re.fullmatch(r"(tables|figures)/[\w-]+[\w.]+", name):
-            (out / name).unlink(missing_ok=True)
-    write_json(listing, sorted(current))
 
 
 def _section(comparison: Comparison, suffix: str, files: dict[str, bytes]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """A run's results under another scorer, from its stored predictions."""
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,14 @@ from typing import Any
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.metrics.tally import ZERO_SHOT, score_stage, tally
-from lavis_cl.reports.stored import StoredRun
+from lavis_cl.stored import StoredRun
+
+logger = logging.getLogger(__name__)
+
+
+def _has_normalized_votes(results: dict[str, Any]) -> bool:
+    is_voted = results["benchmark"]["name"] == "custom" and fewest_references(results["scorer"]) > 1
+    return is_voted and results["versions"]["lavis-cl"] == "0.1.0"
 
 
 def rescore(run: StoredRun, scorer: str, out: Path) -> dict[str, Any]:
@@ -19,10 +27,12 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> dict[str, Any]:
     stages = {stage: score_stage(stage, run.predictions(stage), results) for stage in results["stages"]}
     if min(len(p.references) for p in stages[ZERO_SHOT]) < (needed := fewest_references(scorer)):
         raise UserError(f"the scorer '{scorer}' needs {needed} answers per question, and {run.path} has fewer")
-    if run.results["benchmark"]["name"] == "custom" and needed != fewest_references(run.results["scorer"]):
-        raise UserError(
-            f"your own answers are stored as '{run.results['scorer']}' needs them; evaluate with '{scorer}'"
-        )
+    if _has_normalized_votes(run.results) and scorer != run.results["scorer"]:
+        problem = f"{run.path} holds your votes in normalised form, as version 0.1 stored them"
+        if needed == 1:
+            raise UserError(f"{problem}; evaluate it with the scorer '{scorer}'")
+        logger.warning("%s. To score against the votes as you gave them, evaluate it with '%s'.", problem, scorer)
+    copy.claim()
     results |= tally(stages, results)
     for stage, predictions in stages.items():
         copy.write_predictions(stage, predictions)

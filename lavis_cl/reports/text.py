@@ -27,6 +27,10 @@ def format_change(name: str, before: dict[str, Any], after: dict[str, Any]) -> s
     return f"{title}\n{aligned([['', *first, 'mean'], *rows])}"
 
 
+def _mean(row: Sequence[Any]) -> float | None:
+    return None if None in row else fmean(row)
+
+
 def _after(training: Mapping[str, Any]) -> str:
     return f"after {training['task']}" if len(training["tasks"]) == 1 else f"{len(training['tasks'])} tasks at once"
 
@@ -39,7 +43,7 @@ def format_results(results: dict[str, Any]) -> str:
     rows += [("shuffled images", results["shuffled_images"]), ("routed right", results["routing"][-1])]
     if experts := results["experts"]:
         rows += [("last expert alone", experts["matrix"][-1]), ("any expert right", experts["oracle"])]
-    cells = [[label, *row, *[""] * (len(tasks) - len(row)), fmean(row)] for label, row in rows if row]
+    cells = [[label, *row, *[""] * (len(tasks) - len(row)), _mean(row)] for label, row in rows if row]
 
     lines = [
         f"{results['method']['name']} on {backbone['arch']} ({backbone['model_type']}), "

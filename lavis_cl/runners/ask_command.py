@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lavis_cl.datasets.images import check_image_file
 from lavis_cl.datasets.readers.own import read_questions
-from lavis_cl.errors import UserError
+from lavis_cl.errors import UserError, located
 from lavis_cl.runners.asking import TrainedModel
 
 
@@ -28,7 +28,7 @@ def ask(run: Path, request: Request, options: Sequence[str]) -> Iterator[str]:
     if request.image:
         check_image_file(request.image)
     if request.questions:
-        pairs = read_questions(request.questions, request.image, request.encoding)
+        rows = read_questions(request.questions, request.image, request.encoding)
     elif not request.image:
         raise UserError("--image is needed, unless a file of --questions names the images")
     elif request.write_as is not None:
@@ -37,8 +37,12 @@ def ask(run: Path, request: Request, options: Sequence[str]) -> Iterator[str]:
         yield from written
         return
     else:
-        pairs = [(request.image, request.question or "")]
-    for (image, question), reply in zip(pairs, TrainedModel(run, options).ask_each(pairs), strict=True):
+        rows = [("--question", request.image, request.question or "")]
+    model, pairs = TrainedModel(run, options), [(image, question) for _, image, question in rows]
+    for where, _, question in rows:  # before any answer is printed
+        with located(where):
+            model._checked(question)
+    for (image, question), reply in zip(pairs, model.ask_each(pairs), strict=True):
         fields = asdict(reply) if request.details else {"answer": reply.answer}
         line = json.dumps({"image": str(image), "question": question} | fields, ensure_ascii=False)
         yield line if request.questions or request.details else reply.answer

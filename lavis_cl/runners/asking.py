@@ -14,6 +14,7 @@ from lavis_cl.datasets.images import as_seen, check_image_file, decode_image
 from lavis_cl.datasets.processors import build_processor
 from lavis_cl.datasets.readers.own import as_typed
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.files import user_path
 from lavis_cl.methods.parts.fusion import well_formed
 from lavis_cl.metrics.disjoint import restore
 from lavis_cl.models.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ from lavis_cl.runners.devices import choose_device, choose_dtype
 from lavis_cl.runners.project_file import naming_keys, read_options, refuse_options
 from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import seeded
-from lavis_cl.settings import as_dict, parse_settings
+from lavis_cl.settings import as_dict, literal, parse_settings
 
 Picture = str | Path | Image.Image
 _TRIES_PER_QUESTION = 4
@@ -43,7 +44,7 @@ class TrainedModel:
         refuse_options(options, "model.checkpoint")
         checkpoint = Checkpoint.find(Path(run))
         stored = checkpoint.project()
-        chosen = as_dict(read_options(DictConfig(stored), options))
+        chosen = as_dict(read_options(DictConfig(literal(stored)), options))
         if "datasets" in chosen:
             raise UserError("no data set is read here, so only model.* and run.* can be changed")
         self._run = parse_settings(RunSettings, stored["run"] | chosen.get("run", {}), "run")
@@ -62,9 +63,7 @@ class TrainedModel:
         """For (image, question) pairs, in batches of `run.batch_size_eval`."""
         left = iter(pairs)
         while batch := list(islice(left, self._run.batch_size_eval)):
-            questions = [as_typed(question, "the question") for _, question in batch]
-            if self._model.backbone.count_cut(map(self._model.backbone.prompt, questions)):
-                raise UserError("a question is longer than model.max_text_tokens; shorten it, or raise that key")
+            questions = [self._checked(question) for _, question in batch]
             answers = self._model.answer(self._features([image for image, _ in batch]), questions)
             with torch.no_grad():
                 confidences = self._model.method.confidences(questions)
@@ -89,6 +88,15 @@ class TrainedModel:
         candidates, _ = well_formed([""] * len(written), written)
         return [candidate.question for candidate in candidates[:count]]
 
+    def _checked(self, question: str) -> str:
+        question, backbone = as_typed(question, "the question"), self._model.backbone
+        if backbone.count_cut([backbone.prompt(question)]):
+            raise UserError(
+                f"the question that begins {question[:40]!r} is longer than model.max_text_tokens; shorten it, or "
+                "raise that key"
+            )
+        return question
+
     def _features(self, images: Sequence[Picture]) -> Tensor:
         """An image that comes several times is encoded once."""
         keys = [id(image) if isinstance(image, Image.Image) else image for image in images]
@@ -100,6 +108,6 @@ class TrainedModel:
 def _open(image: Picture) -> Image.Image:
     if isinstance(image, Image.Image):
         return as_seen(image)
-    path = Path(image).expanduser()
+    path = user_path(image)
     check_image_file(path)
     return decode_image(path.read_bytes(), str(path))

@@ -10,6 +10,7 @@ from lavis.tasks import setup_task
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.unlabelled import add_unlabelled
 from lavis_cl.errors import UserError
+from lavis_cl.files import user_path
 from lavis_cl.methods.base import Method
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.plugins import file_sha256
@@ -61,12 +62,45 @@ def _check_base(config: ContinualConfig, base: Checkpoint) -> None:
 def training_data(config: ContinualConfig) -> Benchmark:
     """Builds the shards, and refuses an output folder that holds another run."""
     check_output_folder(config)
-    source = config.unlabelled_source()
+    folder = RunFolder(config.output_dir)
+    if (results := folder.read_results()) is None:
+        return _build(config)
+    benchmark = build_as_stored(config, results["config"]["datasets"], results.get("data_root"), results["data_sha256"])
+    folder.check_data(data_checksums(benchmark))
+    return benchmark
+
+
+def _build(config: ContinualConfig) -> Benchmark:
+    source = None if config.checkpoint else config.unlabelled_source()
     benchmark = config.builder.build_benchmark(config.builder.select(config.run.eval_split))
     if source:
         add_unlabelled(benchmark, config.builder, source)
-    RunFolder(config.output_dir).check_data(data_checksums(benchmark))
     return benchmark
+
+
+def build_as_stored(
+    config: ContinualConfig, datasets: dict[str, Any], data_root: str | None, checksums: dict[str, dict[str, str]]
+) -> Benchmark:
+    """Reads the files as a stored run did, whose `datasets` section, `data_root` and checksums these are."""
+    (stored,) = datasets.values()
+    if root := data_root or (stored.get("root") and str(user_path(stored["root"]).absolute())):
+        config.data_root = root
+        config.builder.name_images_under(root)
+
+    def is_same(benchmark: Benchmark) -> bool:
+        found = data_checksums(benchmark)
+        return all(wanted.items() <= found.get(split, {}).items() for split, wanted in checksums.items())
+
+    if is_same(benchmark := _build(config)):
+        return benchmark
+    config.builder.read_as_first_release()
+    if not is_same(released := _build(config)):
+        return benchmark
+    logger.warning(
+        "The run was stored by version 0.1, and its files are read by that version's rules: ten votes are normalised "
+        "before they are stored, and only a file named val is for validation. A new run takes them as they are."
+    )
+    return released
 
 
 @contextmanager

@@ -12,13 +12,14 @@ from lavis_cl.datasets.base import ContinualBuilder, continual_builders
 from lavis_cl.datasets.processors import image_processors
 from lavis_cl.datasets.unlabelled import unlabelled_source
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.files import user_path
 from lavis_cl.methods.registry import family
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.registry import model_class
 from lavis_cl.models.settings import DEFAULT_METHOD
 from lavis_cl.runners.project_file import naming_keys, read_options, read_project
 from lavis_cl.runners.settings import RunSettings
-from lavis_cl.settings import parse_settings
+from lavis_cl.settings import literal, parse_settings
 
 
 class ContinualConfig(Config):
@@ -26,8 +27,8 @@ class ContinualConfig(Config):
 
     @naming_keys()
     def __init__(self, project: str | Path | Mapping[str, Any], options: Sequence[str] = ()) -> None:
-        """`project` is a YAML file, or its sections."""
-        sections = DictConfig(dict(project)) if isinstance(project, Mapping) else read_project(project)
+        """`project` is a YAML file, or its sections as plain values."""
+        sections = DictConfig(literal(project)) if isinstance(project, Mapping) else read_project(project)
         self._load(self._apply(sections, read_options(sections, options)))
 
     def _apply(self, project: DictConfig, chosen: DictConfig) -> DictConfig:
@@ -38,9 +39,9 @@ class ContinualConfig(Config):
         self.checkpoint = find("model.checkpoint")  # to score
         self.base = None if self.checkpoint else find("run.continue_from")  # to learn further tasks from
         if source := self.checkpoint or self.base:
-            project.model.method = source.project()["model"]["method"]
+            project.model.method = literal(source.project()["model"]["method"])
         if self.checkpoint:
-            project.run.output_dir = str(self.checkpoint.run_folder)
+            project.run.output_dir = literal(str(self.checkpoint.run_folder))
         in_file = OmegaConf.select(project, "model.method.name", default=DEFAULT_METHOD)
         # The settings beside a method's name are that method's own, so choosing another method drops them.
         name = OmegaConf.select(chosen, "model.method.name")
@@ -66,11 +67,13 @@ class ContinualConfig(Config):
             self.build_runner_config(project), self.build_model_config(project), self.build_dataset_config(project)
         )
         self.run = parse_settings(RunSettings, self.run_cfg, "run")
-        self.config.run = asdict(self.run)
-        self.output_dir = Path(self.run.output_dir).expanduser()
+        self.config.run = literal(asdict(self.run))
+        self.output_dir = user_path(self.run.output_dir)
         self.model = self.model_class.parse_config(self.model_cfg)
         learned = self.checkpoint.tasks if self.checkpoint else ()
         self.builder: ContinualBuilder = builders[name](self.datasets_cfg[name], learned=learned)
+        root = getattr(self.builder, "root", None)
+        self.data_root = root and str(root.absolute())  # where the data lay when the run began
         if self.builder.settings.text_processor:
             raise UserError(f"{self.builder.key}.text_processor is for LAVIS's own tasks; see model.question_cleaning")
         chosen, size = self.builder.settings.vis_processor, self.model.backbone.image_size

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -16,7 +15,6 @@ from lavis.runners.runner_base import RunnerBase
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError, located
-from lavis_cl.files import remove
 from lavis_cl.metrics.tally import CHECKPOINT, after_task
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
@@ -35,7 +33,10 @@ from lavis_cl.runners.training import Training
 from lavis_cl.seeds import seed_everything, short_hash, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
-_KEPT_WITH_CHECKPOINT = ("benchmark", "seed", "config", "data_sha256", "method_file_sha256", "continued_from")
+_KEPT_WITH_CHECKPOINT = (
+    *("benchmark", "seed", "config", "data_sha256", "data_root", "method_file_sha256", "continued_from"),
+    *("backbone", "versions"),
+)
 logger = logging.getLogger(__name__)
 
 
@@ -76,8 +77,9 @@ class RunnerContinual(RunnerBase):
 
     def train(self) -> dict[str, Any]:
         """Runs whatever the output folder does not hold yet, and returns the results."""
-        stored = self.folder.read_results()
-        scoring = self._scoring(self.folder, stored or self.about | {"training": []})
+        stored, new_id = self.folder.read_results(), short_hash(self.about)
+        scoring = self._scoring(self.folder, stored or self.about | {"run_id": new_id, "training": []})
+        self._run_id: str | None = scoring.results.get("run_id")
         barrier()  # all ranks have seen the same results before one writes to them
         results = scoring.results
         if self.config.base:
@@ -86,7 +88,7 @@ class RunnerContinual(RunnerBase):
             self._resume(scoring)
         else:  # no results.json vouches for the settings yet, so the folder's name does
             with located("scoring the bare backbone"):
-                self._score_zero_shot(scoring, Journal(self._enter(f"zero_shot_{short_hash(self.about)}")))
+                self._score_zero_shot(scoring, self._enter(f"zero_shot_{new_id}"))
                 self.folder.drop_progress()
         if self.config.base and not self.model.method.tasks and not results["complete"]:
             self.model.restore(self.config.base)
@@ -99,9 +101,7 @@ class RunnerContinual(RunnerBase):
                     self._learn(lesson, curves, results)
                 results["kept_bytes"] = results["training"][-1]["kept_bytes"]
                 with located(f"scoring after task '{name}'"):
-                    scoring.row(
-                        after_task(learned), self.tasks[:learned], Journal(self._enter(f"scores_{learned:02d}"))
-                    )
+                    scoring.row(after_task(learned), self.tasks[:learned], self._enter(f"scores_{learned:02d}"))
                 row, routing = results["matrix"][-1], results["routing"][-1]
                 routed = f", routed right {fmean(routing):.2f}" if routing else ""
                 logger.info("After %s: mean accuracy %.2f%s, per task %s", name, fmean(row), routed, row)
@@ -120,19 +120,20 @@ class RunnerContinual(RunnerBase):
         origin = {"checkpoint": str(checkpoint.folder), "trained": trained, "seed": trained["seed"]}
         scoring = self._scoring(folder, self.about | origin)
         self.model.check_checkpoint(checkpoint)
-        self._score_zero_shot(scoring)
-        self.model.restore(checkpoint)
-        scoring.row(CHECKPOINT, self.tasks)
+        with folder.held():
+            self._score_zero_shot(scoring)
+            self.model.restore(checkpoint)
+            scoring.row(CHECKPOINT, self.tasks)
         logger.info("Wrote %s", folder.results_file)
         return scoring.results
 
     def _scoring(self, folder: RunFolder, results: dict[str, Any]) -> Scoring:
         return Scoring(self.model, self.task, self.datasets, self.sources["eval"], self.run, folder, results)
 
-    def _enter(self, phase: str) -> Path:
-        """Returns the folder for the phase's work in progress, and deletes those of the earlier phases."""
+    def _enter(self, phase: str) -> Journal:
+        """Returns the phase's journal, and deletes the work in progress of the earlier phases."""
         self.folder.drop_progress(keep=self.folder.progress(phase))
-        return self.folder.progress(phase)
+        return Journal(self.folder.progress(phase), self._run_id)
 
     @property
     def _next_task(self) -> str:
@@ -143,7 +144,7 @@ class RunnerContinual(RunnerBase):
         return len(self.earlier) + len(self.tasks)
 
     def _snapshots(self) -> Snapshots:
-        return Snapshots(self.folder.progress(self._next_task), self.model, self.run)
+        return Snapshots(self.folder.progress(self._next_task), self.model, self.run, self._run_id)
 
     def _score_zero_shot(self, scoring: Scoring, journal: Journal | None = None) -> None:
         scoring.zero_shot(journal)
@@ -154,15 +155,20 @@ class RunnerContinual(RunnerBase):
         results = scoring.results
         if results["backbone"] != self.about["backbone"]:
             raise UserError(f"{self.output_dir} holds a run with other backbone weights or another precision")
-        if results["complete"]:
-            logger.info("%s holds the finished run.", self.output_dir)
-            return
         try:
             if checkpoint := Checkpoint.latest(self.output_dir):
+                checkpoint.check_belongs(self.folder)
                 self.model.restore(checkpoint)
         except UserError as error:
             raise UserError(f"{error}; delete that checkpoint's folder to go back to the one before") from None
         learned, scored = len(checkpoint.about["run"]["training"]) if checkpoint else 0, len(results["matrix"])
+        if results["complete"] and learned == scored:
+            logger.info("%s holds the finished run.", self.output_dir)
+            return
+        results |= {key: self.about[key] for key in ("config", "data_root")}  # the data may have moved
+        if (versions := self.about["versions"]) not in [results["versions"], *results.get("resumed_with", ())]:
+            results["resumed_with"] = [*results.get("resumed_with", ()), versions]
+            logger.warning("The run began with %s, and goes on with %s.", results["versions"], versions)
         if learned > scored + 1:
             raise UserError(f"cannot resume {self.output_dir}: {scored} tasks are scored, but {learned} are saved")
         if learned < scored:
@@ -187,7 +193,7 @@ class RunnerContinual(RunnerBase):
         index, name, started = len(self.model.method.tasks), " + ".join(lesson), time.monotonic()
         shards = [self.datasets.splits["train"][task] for task in lesson]
         with located(f"preparing task '{name}'"):
-            journal, snapshots = Journal(self._enter(self._next_task)), self._snapshots()
+            journal, snapshots = self._enter(self._next_task), self._snapshots()
             current = CurrentTask(name, shards, self.datasets.unlabelled, self.model, self.sources)
             logger.info("Task %d of %d: %s, %d questions", index + 1, self._total, name, len(current.records))
             entry: dict[str, Any] = {"task": name, "tasks": lesson, **self._check_texts(current.records)}
@@ -249,4 +255,4 @@ class RunnerContinual(RunnerBase):
         self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, len(self.model.method.tasks)), run)
         if self.run.keep_checkpoints:
             for folder in Checkpoint.folders(self.output_dir)[: -self.run.keep_checkpoints]:
-                remove(folder)
+                Checkpoint.delete(folder)

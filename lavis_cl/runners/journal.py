@@ -41,8 +41,8 @@ def _decode(value: Any) -> Any:
 class Journal:
     """Holds the passes of one phase of a run, which must come in the same order when the phase is repeated."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, run_id: str | None = None) -> None:
+        self._folder, self._run_id = folder, run_id
         self._passes = 0
         self._name = ""
 
@@ -54,7 +54,9 @@ class Journal:
         batches: list[list[Any]] = []
         while is_main_process() and (path := self._path(len(batches))).exists():
             try:
-                batches += _decode(read_sealed(path, FORMAT_VERSION)["batches"])
+                if (stored := read_sealed(path, FORMAT_VERSION)).get("run_id") != self._run_id:
+                    raise UserError(f"{path} was written by another run")
+                batches += _decode(stored["batches"])
             except UserError as error:
                 raise UserError(f"{error}; delete it to have that work done again") from None
         return gather(batches)[0]
@@ -62,7 +64,8 @@ class Journal:
     def add(self, first_batch: int, batches: list[list[Any]]) -> None:
         if is_main_process():
             try:
-                write_sealed(self._path(first_batch), {"format_version": FORMAT_VERSION, "batches": _encode(batches)})
+                content = {"format_version": FORMAT_VERSION, "run_id": self._run_id, "batches": _encode(batches)}
+                write_sealed(self._path(first_batch), content)
             except ValueError:  # not plain data, such as tensors: it will be computed again
                 return
 

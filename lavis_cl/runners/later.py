@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 from lavis_cl.errors import UserError, located
 from lavis_cl.models.checkpoint import Checkpoint
-from lavis_cl.reports.stored import StoredRun
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.devices import barrier, choose_device, process_group
 from lavis_cl.runners.project_file import refuse_options
 from lavis_cl.runners.provenance import data_checksums
+from lavis_cl.settings import literal
+from lavis_cl.stored import StoredRun
 
 _CARRIED = ("vis_processor", "unlabelled", "cache_dir")  # from the old run's data section to the new one's
 _FOR_ALL_FILES = ("datasets.custom.encoding=", "datasets.custom.scorer=", "datasets.custom.cache_dir=")
@@ -34,6 +35,7 @@ class _OldTest(NamedTuple):
     datasets: dict[str, Any]
     options: Sequence[str]
     checksums: dict[str, str] | None = None  # by task: what its questions must still be
+    data_root: str | None = None
 
 
 def learn(
@@ -58,12 +60,13 @@ def learn(
 
     def score(test: _OldTest, checkpoint: Path) -> Results:
         shared = [option for option in options if not option.startswith("datasets.")]
-        chosen = [*shared, *test.options, f"model.checkpoint={checkpoint}", f"run.output_dir={out}"]
+        chosen = [*shared, *test.options, *literal([f"model.checkpoint={checkpoint}", f"run.output_dir={out}"])]
         with located(f"scoring {test.name}"):
             scored = ContinualConfig(project | {"datasets": test.datasets}, chosen)
             if test.checksums:
-                found = data_checksums(scored.builder.build_benchmark(scored.builder.select(scored.run.eval_split)))
-                if not test.checksums.items() <= found[scored.run.eval_split].items():
+                split = scored.run.eval_split
+                benchmark = commands.build_as_stored(scored, test.datasets, test.data_root, {split: test.checksums})
+                if not test.checksums.items() <= data_checksums(benchmark)[split].items():
                     raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
             return commands.evaluate(scored)
 
@@ -83,7 +86,8 @@ def _old_tests(base: Checkpoint, lesson: Lesson, carried: dict[str, Any], option
     for run in base.lineage if lesson.old_benchmark else ():
         if run["split"] != "train":
             name = f"the {run['split']} split of {run['benchmark']['name']} ({', '.join(run['tasks'])})"
-            tests.append(_OldTest(name, run["datasets"], [f"run.eval_split={run['split']}"], run["scored_sha256"]))
+            split = [f"run.eval_split={run['split']}"]
+            tests.append(_OldTest(name, run["datasets"], split, run["scored_sha256"], run.get("data_root")))
     return tests
 
 

@@ -3,7 +3,6 @@
 import logging
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -15,6 +14,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from lavis_cl.datasets.for_lavis import ScoredQuestions
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.files import user_path
 from lavis_cl.models.registry import model_class
 from lavis_cl.runners.devices import choose_device, choose_dtype, process_group
 from lavis_cl.runners.native_config import NativeConfig
@@ -28,7 +28,7 @@ def evaluate(config: NativeConfig) -> dict[str, Any]:
     """LAVIS's metrics by split, on the first rank. What LAVIS prints on the way goes to the error stream."""
     run, device = config.run, choose_device(config.run.device)
     paths = {"output_dir": config.output_dir, "result_dir": config.output_dir / "result"}
-    paths |= {"cache_root": Path(run.cache_root).expanduser().absolute()} if run.cache_root else {}
+    paths |= {"cache_root": user_path(run.cache_root).absolute()} if run.cache_root else {}
     registered = patch.dict(registry.mapping["paths"], {name: str(path) for name, path in paths.items()})
     with process_group(device), registered, redirect_stdout(None if get_rank() else sys.stderr):
         seed_everything(run.seed, "model")

@@ -11,6 +11,7 @@ from omegaconf import MISSING, DictConfig, OmegaConf
 from lavis_cl.datasets.base import continual_builders
 from lavis_cl.datasets.processors import image_processors
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.files import user_path
 from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.native import checkpoint_of
@@ -19,7 +20,7 @@ from lavis_cl.runners.fairness import check_fair
 from lavis_cl.runners.project_file import naming_keys, read_options, read_project
 from lavis_cl.runners.settings import DeviceSettings
 from lavis_cl.seeds import short_hash
-from lavis_cl.settings import as_dict, parse_settings, require, require_one_of, require_positive
+from lavis_cl.settings import as_dict, literal, parse_settings, require, require_one_of, require_positive
 
 TASKS = ("vqa", "gqa")
 # They stand in LAVIS's files, and either concern training or are the launcher's to decide.
@@ -65,7 +66,7 @@ class NativeConfig(Config):
         project = DictConfig(OmegaConf.merge(project, read_options(project, options)))
         self.checkpoint = _checkpoint(project.model)
         if self.checkpoint:
-            model = {"model": OmegaConf.merge(self.checkpoint.project()["model"], project.model)}
+            model = {"model": OmegaConf.merge(literal(self.checkpoint.project()["model"]), project.model)}
         else:
             model = self.build_model_config(project)
         self.dataset = _dataset(project.datasets)
@@ -77,7 +78,7 @@ class NativeConfig(Config):
         else:
             self._check_stock()
         named = short_hash((as_dict(self.config), self.checkpoint and self.checkpoint.about))
-        self.output_dir = Path(self.run.output_dir).expanduser() / f"{self.run.task}_{named}"
+        self.output_dir = user_path(self.run.output_dir) / f"{self.run.task}_{named}"
 
     def _settle_processors(self, data: DictConfig, key: str) -> None:
         """What the file leaves unsaid of the image processor is as in the checkpoint's run."""
@@ -116,7 +117,7 @@ def _checkpoint(model: DictConfig) -> Checkpoint | None:
     """`None` for one of LAVIS's own models."""
     arch = model.get("arch")
     if arch not in MODELS and registry.get_model_class(arch):
-        if model.get("checkpoint") or Path(str(model.get("finetuned"))).expanduser().is_dir():
+        if model.get("checkpoint") or user_path(str(model.get("finetuned"))).is_dir():
             raise UserError(
                 f"LAVIS's own {arch} cannot load a run; take model.arch and model.model_type out of the file"
             )

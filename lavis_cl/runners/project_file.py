@@ -1,9 +1,11 @@
 """Reads a project's YAML file and applies `--options` to it."""
 
+import io
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -11,12 +13,15 @@ from omegaconf.errors import OmegaConfBaseException
 
 from lavis_cl.datasets.base import continual_builders
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.files import user_path
 from lavis_cl.models.registry import MODELS
 from lavis_cl.models.settings import CODE_KEYS
 from lavis_cl.plugins import import_file
 from lavis_cl.runners.settings import RunSettings
+from lavis_cl.settings import literal
 
 _SECTIONS = ("model", "datasets", "run")
+_TASK_KEYS = ("task", "task_order")
 _PATH_KEYS = ("checkpoint", "finetuned", "cache_root", *CODE_KEYS)  # beside those that a dataclass declares
 
 
@@ -31,9 +36,10 @@ def naming_keys() -> Iterator[None]:
 
 def read_project(path: str | Path) -> DictConfig:
     """The file as it stands, before any options or defaults."""
-    path = Path(path).expanduser()
+    path = user_path(path)
     try:
-        project = OmegaConf.load(path)
+        text = path.read_text("utf-8")
+        project = OmegaConf.load(io.StringIO(text))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror or error}") from None
     except (yaml.YAMLError, UnicodeDecodeError) as error:
@@ -41,7 +47,31 @@ def read_project(path: str | Path) -> DictConfig:
     _check_sections(project)
     if missing := [section for section in _SECTIONS if section not in project]:
         raise UserError(f"{path} has no '{missing[0]}' section")
-    return DictConfig(project)
+    project = DictConfig(project)
+    for key, names in _task_keys(yaml.load(text, yaml.BaseLoader)["datasets"], "datasets"):
+        OmegaConf.update(project, key, _task_names(names), merge=False)
+    return project
+
+
+def _task_keys(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in section.items() if isinstance(section, dict) else ():
+        if key in _TASK_KEYS and value not in ("", "~", "null", "Null", "NULL"):
+            yield f"{prefix}.{key}", value
+        yield from _task_keys(value, f"{prefix}.{key}")
+
+
+def _task_names(typed: Any) -> Any:
+    """A task's name is text, even `01`, `no` or `price in ${USD}`. Only a reference to another key is resolved."""
+    if isinstance(typed, list):
+        return [*map(_task_names, typed)]
+    return typed if re.search(r"\$\{((model|datasets|run)?\.|oc\.env:)", str(typed)) else literal(typed)
+
+
+def _typed_list(value: str) -> Any:
+    """`[a,b]`, whose items need quotes only if they hold a comma."""
+    if re.fullmatch(r"\[.*\S.*]", value) and not re.search(r"""[\[,]\s*['"]""", value):
+        return [item.strip() for item in value[1:-1].split(",") if item.strip()]
+    return yaml.load(value, yaml.BaseLoader)
 
 
 def read_options(project: DictConfig, options: Sequence[str]) -> DictConfig:
@@ -79,8 +109,12 @@ def _parse(options: Sequence[str]) -> DictConfig:
         key, equals, value = option.partition("=")
         if not equals:
             raise UserError(f"--options takes key=value, not '{option}'")
+        name = key.rpartition(".")[2]
         try:
-            if key.rpartition(".")[2] in {*text_keys, *_PATH_KEYS} and value != "null":
+            if key.startswith("datasets.") and name in _TASK_KEYS and value not in ("", "null"):
+                typed = _typed_list(value) if name == "task_order" else value
+                OmegaConf.update(chosen, key, _task_names(typed), merge=False)
+            elif name in {*text_keys, *_PATH_KEYS} and value != "null":
                 OmegaConf.update(chosen, key, value)
             else:
                 chosen.merge_with_dotlist([option])

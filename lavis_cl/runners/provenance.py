@@ -50,6 +50,7 @@ def provenance(config: ContinualConfig, benchmark: Benchmark, model: ContinualMo
             for split, by_task in benchmark.splits.items()
         },
         "data_sha256": data_checksums(benchmark),
+        "data_root": config.data_root,
         "versions": {"lavis-cl": VERSION, **{package: _version(package) for package in packages}},
         "config": sections,
         "continued_from": config.base.lineage if config.base else [],

@@ -1,8 +1,12 @@
 """What a run leaves in its output folder, apart from the checkpoints."""
 
 import logging
+import os
+import re
+import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,36 +16,52 @@ from lavis.common.dist_utils import is_main_process
 from lavis_cl.datasets.images import decode_image
 from lavis_cl.datasets.shards import StoredImage
 from lavis_cl.errors import UserError
-from lavis_cl.files import remove, remove_leftovers, replacing
+from lavis_cl.files import guarding, remove, remove_leftovers, replacing
 from lavis_cl.metrics.predictions import Prediction
+from lavis_cl.models.checkpoint import FILES, Checkpoint
 from lavis_cl.progress import is_first_process
-from lavis_cl.reports.stored import FREE_KEYS, StoredRun
 from lavis_cl.runners.devices import barrier
-from lavis_cl.settings import differences, with_later_keys
+from lavis_cl.settings import differences
+from lavis_cl.stored import PHASE, StoredRun
 
 THUMBNAIL_SIZE = (192, 192)
 LOCK_SECONDS = 6  # the workers of a killed run hold its lock for up to five
+_IN_PHASE = rf"pass_\d+_\w+\.json|step_\d{{9}}(/{FILES})?"
 _ADVICE = "choose another run.output_dir, or delete this one"
+
+
+class _LogCopy(logging.FileHandler):
+    """A full disk is reported once, by the next write that matters, and not with a traceback for each line."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exc_info()[1], OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
 
 
 class RunFolder(StoredRun):
     """Every rank reads it, and the first rank writes."""
+
+    _had_results = False
 
     def read_results(self) -> dict[str, Any] | None:
         return StoredRun(self.path).results if self.results_file.exists() else None
 
     def check_settings(self, config: dict[str, Any], method_file_sha256: str | None) -> None:
         """Refuses to go on with a run that was started with other settings."""
-        if (results := self.read_results()) is None:
-            if (self.path / "checkpoints").exists():
+        if not self.results_file.exists():
+            if Checkpoint.folders(self.path):
                 raise UserError(f"{self.path} holds checkpoints but no results.json; {_ADVICE}")
+            self.check_vacant()
             return
-        changed = differences(with_later_keys(results["config"], config), config)
-        keys = [key for key in changed if key.rpartition(".")[2] not in FREE_KEYS]
-        if "model.method.name" in keys:  # another method has other keys, which need no listing
-            keys = [key for key in keys if key == "model.method.name" or not key.startswith("model.method.")]
-        if keys:
-            listed = "; ".join(f"{key} {changed[key]}" for key in keys)
+        results = self.results
+        if "rescored_from" in results or self.is_evaluation:
+            raise UserError(f"{self.path} holds the scores of another run; choose another run.output_dir")
+        if changed := self.changed_settings(config):
+            listed = "; ".join(f"{key} {text}" for key, text in changed.items())
             raise UserError(f"{self.path} holds a run with other settings ({listed}); {_ADVICE}")
         if results["method_file_sha256"] != method_file_sha256:
             raise UserError(f"{self.path} holds a run of another version of model.method_file; {_ADVICE}")
@@ -55,18 +75,35 @@ class RunFolder(StoredRun):
             raise UserError(f"{self.path} holds a run that did not start from this run.continue_from; {_ADVICE}")
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """Keeps a second run out of the folder, and copies the log into it."""
+    def held(self) -> Iterator[None]:
+        """Keeps a second run out of the folder, and this one from writing once the folder is no longer its own."""
         with ExitStack() as stack:
             if is_first_process():
-                self.path.mkdir(parents=True, exist_ok=True)
+                mark = self.claim()
                 try:
                     stack.enter_context(FileLock(self.path / ".lock", timeout=LOCK_SECONDS))
                 except Timeout:
                     raise UserError(f"another run is writing to {self.path}") from None
-                for name in (".", "checkpoints", "predictions", "thumbnails"):
+                # While the file is open, no new one can get its number on the disk.
+                identity = os.fstat(stack.enter_context(mark.open("rb")).fileno())
+                stack.enter_context(guarding(self.path, partial(self._check_held, mark, identity)))
+                for name in (".", "checkpoints", "predictions", "progress", "thumbnails"):
                     remove_leftovers(self.path / name)
-                handler = stack.enter_context(closing(logging.FileHandler(self.path / "log.txt", encoding="utf-8")))
+            yield
+
+    def _check_held(self, mark: Path, identity: os.stat_result) -> None:
+        if self.results_file.exists():
+            self._had_results = True
+        is_same = mark.exists() and os.path.samestat(mark.stat(), identity)
+        if not is_same or self._had_results != self.results_file.exists():
+            raise UserError(f"{self.path} was moved or deleted while the run was using it, so the run stops here")
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Holds the folder, and copies the log into it."""
+        with self.held(), ExitStack() as stack:
+            if is_first_process():
+                handler = stack.enter_context(closing(_LogCopy(self.path / "log.txt", encoding="utf-8")))
                 handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
                 logging.getLogger("lavis_cl").addHandler(handler)
                 stack.callback(logging.getLogger("lavis_cl").removeHandler, handler)
@@ -80,12 +117,14 @@ class RunFolder(StoredRun):
         """Every rank calls it."""
         barrier()
         if is_main_process():
-            for path in [path for path in self.path.glob("progress/*") if path != keep]:
-                remove(path)
+            for path in self.path.glob("progress/*"):
+                if path != keep and re.fullmatch(PHASE, path.name):
+                    remove(path, _IN_PHASE)
             if keep:
                 remove_leftovers(keep)
-            elif (self.path / "progress").exists():
-                remove(self.path / "progress")
+            else:
+                with suppress(OSError):  # it is absent, or holds files of the user's
+                    (self.path / "progress").rmdir()
         barrier()
 
     def write_results(self, results: dict[str, Any]) -> None:

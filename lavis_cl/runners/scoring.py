@@ -1,6 +1,7 @@
 """Has the model answer the held-out questions, one stage at a time, and keeps the run's results up to date."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,6 @@ from lavis.common.dist_utils import is_main_process
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
-from lavis_cl.files import require_checksum
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
@@ -24,14 +24,21 @@ from lavis_cl.seeds import seed_everything, stable_hash
 from lavis_cl.tasks.continual_vqa import ContinualVQATask
 
 WRONG_ANSWERS_PER_TASK = 4
+SPOT_CHECKS_PER_EXPERT = 64
 _Key = tuple[str, str, str | None]  # task, question id and expert
 logger = logging.getLogger(__name__)
 
 
 def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
-    """Gives every name another name's image."""
+    """Gives every name another picture, and not a copy of its own. Empty if there is no other."""
     names = sorted(images, key=partial(stable_hash, "shuffle"))
-    return {name: images[names[index - 1]] for index, name in enumerate(names)}
+    if len({image.sha256 for image in images.values()}) < 2:
+        return {}
+    shuffled = {}
+    for index, name in enumerate(names):
+        earlier = (images[names[index - back]] for back in range(1, len(names)))
+        shuffled[name] = next(image for image in earlier if image.sha256 != images[name].sha256)
+    return shuffled
 
 
 class Scoring:
@@ -53,9 +60,6 @@ class Scoring:
         self._compositional = benchmark.splits.get(tally.COMPOSITIONAL, {})
         self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
         self._journal: Journal | None = None
-        for stage in self._stages:
-            recorded = results["stages_sha256"][stage]
-            require_checksum(folder.predictions_file(stage), folder.predictions_sha256(stage), recorded)
 
     def zero_shot(self, journal: Journal | None = None) -> None:
         self._journal = journal
@@ -81,8 +85,9 @@ class Scoring:
 
     def go_back(self, rows: int) -> None:
         """Forgets all but the first `rows` rows of the matrix."""
-        for stage in [*filter(tally.is_row, self._stages)][rows:]:
-            del self._stages[stage]
+        kept = {tally.ZERO_SHOT, tally.COMPOSITIONAL_ZERO_SHOT, *[*filter(tally.is_row, self._stages)][:rows]}
+        self._stages = {stage: lines for stage, lines in self._stages.items() if stage in kept}
+        self.results.pop("wrong_answers", None)
         del self.results["training"][rows:]
         self._publish()
 
@@ -96,8 +101,10 @@ class Scoring:
         for parts in [list(shards.values())] if is_plain else [[part] for part in shards.values()]:
             images = {name: image for part in parts for name, image in part.images.items()}
             records = [r for part in parts for r in part.records if set(r.combines) <= set(self._shards)]
-            known = self._known_answers() if is_plain else {}
-            predictions += self._answer(stage, shuffle_images(images) if shuffled else images, records, expert, known)
+            if shuffled and not (images := shuffle_images(images)):
+                logger.warning("Task '%s' has one test image, and so no shuffled control.", records[0].task)
+                continue
+            predictions += self._answer(stage, images, records, expert, self._known_answers() if is_plain else {})
         if predictions:
             self._stages[stage] = tally.score_stage(stage, predictions, self.results)
             self._folder.write_predictions(stage, self._stages[stage])
@@ -114,12 +121,29 @@ class Scoring:
     ) -> list[Prediction]:
         experts = self._final_experts(records, expert)
         found = [known.get((record.task, record.id, name)) for record, name in zip(records, experts, strict=True)]
-        rows = [row for row, prediction in enumerate(found) if prediction is None]
-        rows.sort(key=lambda row: (experts[row] or "", len(records[row].question)))  # whole batches, little padding
-        step = partial(self._task.valid_step, self._model, expert=expert)
-        answered = self._source.map(step, images, [records[row] for row in rows], stage, self._journal)
-        new = dict(zip(rows, answered, strict=True))
-        return [prediction or new[row] for row, prediction in enumerate(found)]
+        reused = {row: prediction for row, prediction in enumerate(found) if prediction}
+
+        def ask(rows: list[int]) -> dict[int, Prediction]:
+            rows.sort(key=lambda row: (experts[row] or "", len(records[row].question)))  # whole batches, little padding
+            step = partial(self._task.valid_step, self._model, expert=expert)
+            answered = self._source.map(step, images, [records[row] for row in rows], stage, self._journal)
+            return dict(zip(rows, answered, strict=True))
+
+        doubted = self._doubted(reused, is_final=len({record.task for record in records}) == len(self._shards))
+        new = ask([row for row in range(len(records)) if row not in reused or row in doubted])
+        if any((new[row].expert, new[row].prediction) != (experts[row], reused[row].prediction) for row in doubted):
+            logger.warning("The method sets experts_are_final, but old answers have changed. None is reused any more.")
+            new |= ask([row for row in reused if row not in doubted])
+        return [new.get(row) or reused[row] for row in range(len(records))]
+
+    def _doubted(self, reused: Mapping[int, Prediction], is_final: bool) -> set[int]:
+        """The rows to ask again all the same. Only our own methods are known to have passed the contract's check."""
+        if type(self._model.method).__module__.startswith("lavis_cl."):
+            return set()
+        by_expert = defaultdict(list)
+        for row in sorted(reused, key=lambda row: stable_hash(len(self._stages), row)):
+            by_expert[reused[row].expert].append(row)
+        return {row for rows in by_expert.values() for row in rows[: None if is_final else SPOT_CHECKS_PER_EXPERT]}
 
     @torch.no_grad()
     def _final_experts(self, records: Sequence[Record], expert: int | None) -> Sequence[str | None]:
@@ -134,8 +158,10 @@ class Scoring:
         return [method.tasks[route] for route in gather(routes)[0]]  # GPUs may round differently, and ranks must agree
 
     def _known_answers(self) -> dict[_Key, Prediction]:
-        rows = (lines for stage, lines in self._stages.items() if tally.is_row(stage))
-        return {(p.task, p.id, p.expert): p for lines in rows for p in lines if p.expert is not None}
+        """Empty once an expert has given two answers to one question."""
+        rows = [p for stage, lines in self._stages.items() if tally.is_row(stage) for p in lines if p.expert]
+        known = {(p.task, p.id, p.expert): p for p in rows}
+        return known if all(known[p.task, p.id, p.expert].prediction == p.prediction for p in rows) else {}
 
     def _count_cut(self) -> int:
         backbone, parts = self._model.backbone, [*self._shards.values(), *self._compositional.values()]

@@ -17,7 +17,7 @@ import torch
 from lavis.common.dist_utils import get_rank, get_world_size, is_main_process
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import remove
+from lavis_cl.files import check_guards
 from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.devices import barrier, gather
@@ -59,12 +59,15 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
 class Snapshots:
     """Of one task. Every rank makes the same calls."""
 
-    def __init__(self, folder: Path, model: ContinualModel, run: RunSettings) -> None:
-        self._folder, self._model, self._run = folder, model, run
+    def __init__(self, folder: Path, model: ContinualModel, run: RunSettings, run_id: str | None) -> None:
+        self._folder, self._model, self._run, self._run_id = folder, model, run, run_id
         self._saved_at = time.monotonic()
-        self._latest: Path | None = gather(max(folder.glob("step_*"), default=None))[0]
+        self._latest: Path | None = gather(max(self._stored(), default=None))[0]
         self._optimizer_state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
         self._random_states: list[dict[str, Any]] = []
+
+    def _stored(self) -> list[Path]:
+        return [folder for folder in self._folder.glob(f"step_{'[0-9]' * 9}") if Checkpoint.is_in(folder)]
 
     @property
     def steps(self) -> int:
@@ -72,20 +75,25 @@ class Snapshots:
         return int(self._latest.name.removeprefix("step_")) if self._latest else 0
 
     def is_due(self, steps: int) -> bool:
-        """By this rank's clock."""
+        """By this rank's clock. Asked at every step, so that a run also stops soon after its folder has gone."""
+        check_guards(self._folder)
         by_steps = self._run.checkpoint_steps and steps % self._run.checkpoint_steps == 0
         return bool(by_steps) or time.monotonic() - self._saved_at >= 60 * self._run.checkpoint_minutes
 
     def save(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
-        about = {"position": asdict(position), "random": gather(_random_state(self._model.device))}
+        about = {
+            "run_id": self._run_id,
+            "position": asdict(position),
+            "random": gather(_random_state(self._model.device)),
+        }
         if is_main_process():
             state = {f"method/{key}": value for key, value in self._model.method.export_state().items()}
             for index, moments in optimizer.state_dict()["state"].items():
                 state |= {f"optimizer/{index}/{key}": tensor for key, tensor in moments.items()}
-            older, folder = list(self._folder.glob("step_*")), self._folder / f"step_{position.steps:09d}"
+            older, folder = self._stored(), self._folder / f"step_{position.steps:09d}"
             Checkpoint.write(folder, about | {"tasks": self._model.method.tasks}, self._model.learned_tensors(), state)
             for path in older:
-                remove(path)
+                Checkpoint.delete(path)
         barrier()
         self._saved_at = time.monotonic()
 
@@ -96,6 +104,8 @@ class Snapshots:
             return start
         try:
             snapshot = Checkpoint(self._latest)
+            if snapshot.about.get("run_id") != self._run_id:
+                raise UserError(f"{self._latest} was written by another run")
             position = Position(**snapshot.about["position"])
             if position.records_sha256 != start.records_sha256:
                 raise UserError(f"{self._latest} was trained on other samples than the method now chooses")

@@ -14,6 +14,7 @@ from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.devices import barrier, choose_device, process_group
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.seeds import stable_hash
+from lavis_cl.settings import literal
 
 _SECTIONS = ("model.", "datasets.", "run.")
 logger = logging.getLogger(__name__)
@@ -35,11 +36,11 @@ def plan(
     configs = {}
     for method in methods:
         chosen = [*options, *_method_options(method)]
-        base = ContinualConfig(project, [*chosen, f"run.output_dir={out}"])
+        base = ContinualConfig(project, [*chosen, literal(f"run.output_dir={out}")])
         base.unlabelled_source()
         for order, seed in product([*orders] or [""], seeds or [base.run.seed]):
             folder = out / "runs" / _folder_name(method) / _folder_name(f"{order} seed {seed}")
-            repeat = [f"run.seed={seed}", f"run.output_dir={folder}"]
+            repeat = [f"run.seed={seed}", literal(f"run.output_dir={folder}")]
             if order:
                 listed = f"[{order}]" if "," in order and not order.startswith("[") else order
                 repeat.append(f"{base.builder.key}.task_order={listed}")

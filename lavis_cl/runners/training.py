@@ -121,7 +121,6 @@ class Training:
         self._bar.set_postfix(loss=f"{sum(means.values()):.3f}", refresh=False)
         self._bar.update()
         if any(dues) or any(signals) or at.steps == self._steps:  # `end_task` can take long
-            self._curves.flush()
             self._snapshots.save(at, optimizer)
         if number := max(signals):
             saved = f"task '{self._task.name}' is saved after step {at.steps} of {self._steps}"

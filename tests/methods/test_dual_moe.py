@@ -63,7 +63,10 @@ def test_without_fusion_each_expert_equals_sequential_fine_tuning(tmp_path):
 def test_a_perfect_router_forgets_nothing(tmp_path):
     records = config(tmp_path).builder.select().records
     task_of = {r.question.lower(): TASKS.index(r.task) for group in records.values() for r in group}
-    with patch.object(LstmRouter, "route", lambda _, questions: [task_of.get(q, 0) for q in questions]):
+    with (
+        patch.object(LstmRouter, "route", lambda _, questions: [task_of.get(q, 0) for q in questions]),
+        patch.object(DualMoE, "experts_are_final", False),  # or old answers would be compared with themselves
+    ):
         outcome = train(tmp_path)
     assert outcome["metrics"]["af"] == outcome["metrics"]["ffm"] == 0
     first = predictions(tmp_path, "task_01")

@@ -40,6 +40,15 @@ FAULTS = {
     def answer(self, features, questions):
         return super().answer(features.mean(0).expand_as(features), questions)
 """,
+    "final_experts": """
+    has_experts = experts_are_final = True
+    def route(self, questions):
+        return [0] * len(questions)
+    def answer_as(self, expert, features, questions):
+        return self.answer_with("vqa", features, questions)
+    def answer(self, features, questions):
+        return self.answer_routed(self.route(questions), features, questions)
+""",
 }
 DIVERGING = """
     last = None
@@ -74,7 +83,7 @@ def test_check_method_reports_state_that_differs_between_ranks(tmp_path, capsys)
     out, err = capsys.readouterr()
     failed = [line for line in out.splitlines() if line.startswith("FAILED")]
     assert len(failed) == 2 and all("different weights or state" in line for line in failed)
-    assert "fails 2 of 12 checks" in err
+    assert "fails 2 of 14 checks" in err
 
 
 def test_a_run_records_its_methods_file_and_can_be_evaluated_with_it(tmp_path):

@@ -94,5 +94,5 @@ def test_stored_settings_name_nothing_that_is_then_read(checkpoint, tmp_path):
     edit(checkpoint, model=model | {"method_file": str(tmp_path / "code.py"), "t5_model": str(tmp_path / "missing")})
     load(checkpoint, f"model.checkpoint={checkpoint}")
     edit(checkpoint, model=model | {"method": model["method"] | {"name": "${oc.env:HOME}"}})
-    with pytest.raises(UserError, match="interpolation"):
+    with pytest.raises(UserError, match=r"unknown method '\$\{oc"):
         config(checkpoint, f"model.checkpoint={checkpoint}")

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 
@@ -18,9 +19,12 @@ def run(finished_run, tmp_path):
 
 def edit_predictions(run, **changes):
     """Makes every stage's lines those of a VQA run."""
-    for stage in results(run)["stages"]:
+    stored = results(run)
+    for stage in stored["stages"]:
         lines = (line | {"id": str(n)} | changes for n, line in enumerate(predictions(run, stage), 1))
-        (run / f"predictions/{stage}.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+        (run / f"predictions/{stage}.jsonl").write_text(text := "".join(f"{json.dumps(line)}\n" for line in lines))
+        stored["stages_sha256"][stage] = hashlib.sha256(text.encode()).hexdigest()
+    write_json(run / "results.json", stored)
 
 
 def test_rescoring_with_the_runs_own_scorer_changes_nothing(run):

@@ -1,6 +1,7 @@
 import json
 import shutil
 from statistics import fmean
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -20,9 +21,7 @@ from lavis_cl.runners.config import ContinualConfig
 from lavis_cl.runners.run_folder import RunFolder
 from lavis_cl.runners.scoring import Scoring, shuffle_images
 from tests.made_up_files import write_vqa
-from tests.tiny_runs import PROJECT, SMALL, TASKS, predictions, results, same, tensors, train
-
-ONE_TASK = ("datasets.scenes.task_order=[count]", "model.method.name=vanilla", "run.shuffled_control=false")
+from tests.tiny_runs import ONE_TASK, PROJECT, SMALL, TASKS, predictions, results, same, tensors, train
 
 
 def assert_same_run(first, second):
@@ -70,9 +69,11 @@ def test_compositional_questions_combine_learned_tasks_only(finished_run):
 
 
 def test_the_control_gives_every_question_another_image():
-    images = {name: name for name in "abcde"}
-    shuffled = shuffle_images(images)
+    images = {name: SimpleNamespace(sha256=name) for name in "abcde"}
+    shuffled = {name: image.sha256 for name, image in shuffle_images(images).items()}
     assert sorted(shuffled.values()) == sorted(images) and all(name != image for name, image in shuffled.items())
+    copies = {name: SimpleNamespace(sha256=name[0]) for name in ("a", "a2", "a3", "b")}
+    assert all(image.sha256 != name[0] for name, image in shuffle_images(copies).items())
 
 
 def test_a_nan_names_task_and_step_and_the_same_command_then_finishes_as_an_unbroken_run(tmp_path, finished_run):
