@@ -131,6 +131,7 @@ def _text(row: Row, key: str, value: Any) -> str:
     if is_blank(value):
         raise UserError(f"{row.where}: '{key}' is missing or empty; the fields here are {', '.join(row.fields)}")
     if not isinstance(value, str):
-        found = {list: "a list", dict: "an object"}.get(type(value)) or json.dumps(value, default=str)[:60]
+        nested = "a list" if isinstance(value, list) else "an object"  # may be too deep to print
+        found = nested if isinstance(value, list | dict) else json.dumps(value, default=str)[:60]
         raise UserError(f"{row.where}: '{key}' must be text in quotes, not {found}")
     return as_typed(value, f"{row.where}: '{key}'")
