@@ -1,4 +1,7 @@
-"""One file per LAVIS model family. The names in `__all__` are what a user's own is written with."""
+"""The seam to a frozen model, and a folder for each library's models.
+
+The names in `__all__` are what a user's own is written with.
+"""
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings, Decoding, Fused
 from lavis_cl.backbones.weights import load_weights, read_weights

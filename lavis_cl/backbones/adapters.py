@@ -1,7 +1,7 @@
 """Named LoRA adapters on a frozen backbone. The only place that decides which are active and which train."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -42,11 +42,19 @@ class Adapters:
     `set_adapter` does not allow: it unfreezes whatever it activates.
     """
 
-    def __init__(self, root: nn.Module, layer_names: Sequence[str], settings: LoraSettings) -> None:
+    def __init__(
+        self,
+        root: nn.Module,
+        layer_names: Sequence[str],
+        settings: LoraSettings,
+        stored_name: Callable[[str], str] = str,
+    ) -> None:
+        """`stored_name` turns a layer's name in `root` into its name in the keys of `parameters`."""
         self.names: list[str] = []
         self._root = root
         self._layer_names = list(layer_names)
         self._settings = settings
+        self._stored_name = stored_name
         self._layers: dict[str, LoraLayer] = {}
         self._active: tuple[str, ...] = ()
         self._trainable: tuple[str, ...] = ()
@@ -58,7 +66,8 @@ class Adapters:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="Already found a `peft_config`")
             inject_adapter_in_model(self._settings.for_peft(self._layer_names), self._root, adapter_name=name)
-        self._layers = {path: layer for path, layer in self._root.named_modules() if isinstance(layer, LoraLayer)}
+        modules = self._root.named_modules()
+        self._layers = {self._stored_name(path): layer for path, layer in modules if isinstance(layer, LoraLayer)}
         self.names.append(name)
         for parameter in self.parameters(name).values():
             parameter.data = parameter.data.float()

@@ -14,7 +14,6 @@ from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
-from lavis.processors.blip_processors import BlipQuestionProcessor
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -23,10 +22,14 @@ from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import plain_text
 from lavis_cl.settings import require, require_one_of, require_positive
 
-_CLEANINGS: dict[str, Callable[[str], str]] = {
-    "lavis": BlipQuestionProcessor(),  # as LAVIS feeds its VQA models; it turns "2.5" into "25"
-    "lowercase": str.lower,
-}
+
+def clean_as_lavis(question: str) -> str:
+    """As LAVIS feeds its VQA models: lower case, less punctuation, and 50 words at most. It turns "2.5" into "25"."""
+    words = re.sub(r'[.!"()*#:;~]', "", question.lower()).rstrip(" ").split(" ")
+    return " ".join(words[:50])
+
+
+_CLEANINGS: dict[str, Callable[[str], str]] = {"lavis": clean_as_lavis, "lowercase": str.lower}
 
 # The settings that the frozen modules are built without.
 ADJUSTABLE = {"note", "max_text_tokens", "prompt", "question_cleaning", "decoding", "lora", "adapter_placement"}
@@ -206,6 +209,10 @@ class Backbone(nn.Module, ABC):
         """What the same model in Hugging Face's transformers calls a layer that takes adapters."""
         raise UserError(f"{name} has no known counterpart in transformers; export it under LAVIS's names")
 
+    def stored_name(self, name: str) -> str:
+        """What checkpoints call the layer `name`."""
+        return name
+
     def fuse_questions(self, features: Tensor, questions: Sequence[str]) -> Fused:
         """`fuse` with the prompt for answering, which is the same in training and testing."""
         return self.fuse(features, [*map(self.prompt, questions)])
@@ -323,7 +330,7 @@ class Backbone(nn.Module, ABC):
     def configure(self, settings: BackboneSettings) -> None:
         """Takes settings that differ from its own in `ADJUSTABLE` keys alone. No adapter may have been added."""
         self.settings = settings
-        self.adapters = Adapters(self, self.adapter_layers(), settings.lora)
+        self.adapters = Adapters(self, self.adapter_layers(), settings.lora, self.stored_name)
 
     def train(self, mode: bool = True) -> "Backbone":
         """The frozen layers never use dropout; trainable adapters do."""
@@ -333,10 +340,12 @@ class Backbone(nn.Module, ABC):
             self.adapters.set_dropout(mode)
         return self
 
+    def _fingerprinted_weights(self) -> Iterator[Tensor]:
+        # Interpolated position embeddings can differ in the last bit between processors.
+        return (parameter for name, parameter in self.named_parameters() if not name.endswith("pos_embed"))
+
     def _hash_weights(self) -> str:
         digest = hashlib.sha1(usedforsecurity=False)
-        for name, parameter in self.named_parameters():
-            # Interpolated position embeddings can differ in the last bit between processors.
-            if not name.endswith("pos_embed"):
-                digest.update(parameter.detach().bfloat16().cpu().contiguous().view(torch.int16).numpy().data)
+        for weight in self._fingerprinted_weights():
+            digest.update(weight.detach().bfloat16().cpu().contiguous().view(torch.int16).numpy().data)
         return digest.hexdigest()

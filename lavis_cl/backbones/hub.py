@@ -51,6 +51,10 @@ class HubCheckpoint(Mapping[str, Tensor]):
             self.folder = Path(snapshot_download(source, allow_patterns=wanted))
         self._files = {name: path for path in self._weight_files() for name in _names(path)}
 
+    @property
+    def is_pickled(self) -> bool:
+        return any(path.suffix == ".bin" for path in self._files.values())
+
     def _weight_files(self) -> list[Path]:
         for name in _WEIGHT_FILES:
             if (self.folder / name).is_file():

@@ -1,13 +1,13 @@
 """Finds and loads pretrained weights, and refuses to leave a tensor at its random start."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from pickle import UnpicklingError
+from urllib.parse import urlparse
 
 import torch
-from lavis.common.dist_utils import download_cached_file
-from lavis.common.utils import is_url
+import torch.distributed as dist
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -23,6 +23,22 @@ def locate(source: str) -> str:
     if source.startswith(_SHIPPED):
         return str(Path(__file__).parents[1] / source.removeprefix(_SHIPPED))
     return str(Path(source).expanduser()) if source.startswith("~") else source
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
+def download(url: str) -> str:
+    """The file in torch's cache, where LAVIS keeps its downloads too. One process fetches it, and the others wait."""
+    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
+    has_ranks = dist.is_available() and dist.is_initialized()
+    if not path.exists() and not (has_ranks and dist.get_rank() > 0):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.hub.download_url_to_file(url, str(path))
+    if has_ranks:
+        dist.barrier()
+    return str(path)
 
 
 def is_weight_file(source: str) -> bool:
@@ -49,7 +65,7 @@ def reading(source: str) -> Iterator[None]:
 
 def read_weights(source: str) -> dict[str, Tensor]:
     """The tensors of a safetensors file or a LAVIS checkpoint, from a path or URL. No code is unpickled."""
-    path = download_cached_file(source, check_hash=False, progress=True) if is_url(source) else locate(source)
+    path = download(source) if is_url(source) else locate(source)
     with reading(path):
         if path.endswith(".safetensors"):
             return load_file(path)
@@ -57,23 +73,45 @@ def read_weights(source: str) -> dict[str, Tensor]:
     return stored.get("model", stored)
 
 
-def load_weights(module: nn.Module, weights: Mapping[str, Tensor], source: str, needed: Iterable[str] = ("",)) -> None:
+def misfit(source: str, fault: str) -> UserError:
+    return UserError(f"{source} does not fit this model: {fault}")
+
+
+def load_weights(
+    module: nn.Module,
+    weights: Mapping[str, Tensor],
+    source: str,
+    needed: Iterable[str] = ("",),
+    stored_name: Callable[[str], str] = str,
+) -> None:
     """Loads `weights`, which must cover every parameter whose name starts with one of `needed`.
 
     They are read one at a time, and keep their types until `Backbone.freeze`. Other keys are ignored, as LAVIS's
-    checkpoints also hold heads, queues and momentum copies.
+    checkpoints also hold heads, queues and momentum copies. `stored_name` gives a parameter's name in `weights`.
     """
     names: dict[nn.Parameter, list[str]] = {}  # a tied parameter has several, and any one of them serves
     for name, parameter in module.named_parameters(remove_duplicate=False):
-        names.setdefault(parameter, []).append(name)
+        names.setdefault(parameter, []).append(stored_name(name))
     found = {parameter: name for parameter, own in names.items() for name in own if name in weights}
     missing = [
         own[0] for parameter, own in names.items() if own[0].startswith(tuple(needed)) and parameter not in found
     ]
     if missing:
-        raise UserError(f"{source} does not fit this model: it lacks {len(missing)} tensors, such as {missing[0]}")
+        raise misfit(source, f"it lacks {len(missing)} tensors, such as {missing[0]}")
     for parameter, name in found.items():
         if (tensor := weights[name]).shape != parameter.shape:
             shapes = f"{tuple(tensor.shape)}, but the model needs {tuple(parameter.shape)}"
-            raise UserError(f"{source} does not fit this model: {name} has shape {shapes}")
+            raise misfit(source, f"{name} has shape {shapes}")
         parameter.data = tensor.clone(memory_format=torch.contiguous_format)
+
+
+def allocate(root: nn.Module, generator: torch.Generator | None = None) -> None:
+    """Gives the parameters of `root` untouched memory, or with a generator, values that keep activations bounded."""
+    for module in root.modules():
+        for name, placeholder in list(module.named_parameters(recurse=False)):
+            value = torch.empty(placeholder.shape, dtype=placeholder.dtype)
+            if generator is not None and value.ndim > 1:
+                value.copy_(torch.randn(value.shape, generator=generator).mul_(0.02))
+            elif generator is not None:
+                value.fill_(name == "weight")
+            setattr(module, name, nn.Parameter(value))

@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers import BertTokenizerFast
 
-from lavis_cl.backbones.blip_vqa import med_defaults
+from lavis_cl.backbones.lavis.blip_vqa import med_defaults
 from lavis_cl.seeds import seeded
 
 # A task has its own background, questions and answer, so that a few steps can learn it. No bare backbone gives these

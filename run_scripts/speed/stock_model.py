@@ -9,7 +9,7 @@ from accelerate import init_empty_weights
 from lavis.models.blip2_models import Qformer, blip2, blip2_t5
 
 from lavis_cl.backbones.adapters import Adapters
-from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
+from lavis_cl.backbones.lavis.blip2_t5 import Blip2T5Backbone
 
 from .workload import liven
 

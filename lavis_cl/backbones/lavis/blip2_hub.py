@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from lavis_cl.backbones.hub import HubCheckpoint, renamed, vision_renamed
-from lavis_cl.errors import UserError
-from lavis_cl.files import read_json
+from lavis_cl.backbones.blip2.names import QFORMER_SIZES, lavis_name
+from lavis_cl.backbones.blip2.stored import read_config
+from lavis_cl.backbones.hub import HubCheckpoint
 
 # What a config.json may leave out.
 _VISION_DEFAULTS = {
@@ -18,27 +18,6 @@ _VISION_DEFAULTS = {
     "patch_size": 14,
     "layer_norm_eps": 1e-6,
 }
-_QFORMER_KEYS = (
-    *("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"),
-    *("hidden_act", "layer_norm_eps", "cross_attention_frequency"),
-)
-
-
-def _names(language: str) -> tuple[tuple[str, str], ...]:
-    """Hugging Face's name -> LAVIS's, apart from the ViT's."""
-    return (
-        ("vision_model.post_layernorm", "ln_vision"),
-        ("qformer.layernorm", "Qformer.bert.embeddings.LayerNorm"),
-        ("qformer.", "Qformer.bert."),
-        ("attention.attention.", "attention.self."),
-        ("language_projection.", f"{language}_proj."),
-        ("language_model.", f"{language}_model."),
-    )
-
-
-def hub_name(name: str, language: str) -> str:
-    """Of a layer that takes adapters."""
-    return renamed(name, ((ours, theirs) for theirs, ours in _names(language)))
 
 
 class HubBlip2(Mapping[str, Tensor]):
@@ -46,12 +25,8 @@ class HubBlip2(Mapping[str, Tensor]):
 
     def __init__(self, source: str, language: str) -> None:
         self.checkpoint = HubCheckpoint(source)
-        config = read_json(self.checkpoint.folder / "config.json")
-        self.language_config: dict[str, Any] = config.get("text_config") or {}
-        found = config.get("model_type"), self.language_config.get("model_type", "opt")
-        if found != ("blip-2", language):
-            kind = f"BLIP-2 with {found[1]}" if found[0] == "blip-2" else f"a '{found[0]}' model"
-            raise UserError(f"{source} is {kind}, and this model.arch needs BLIP-2 with {language}")
+        config = read_config(self.checkpoint, source, language)
+        self.language_config: dict[str, Any] = config["text_config"]
         vision = _VISION_DEFAULTS | config.get("vision_config", {})
         self.vit_epsilon: float = vision["layer_norm_eps"]
         self.vit_config = {
@@ -62,12 +37,10 @@ class HubBlip2(Mapping[str, Tensor]):
             "mlp_ratio": (vision["intermediate_size"] + 0.5) / vision["hidden_size"],  # LAVIS rounds the product down
         }
         qformer = config.get("qformer_config", {})
-        self.qformer_config = {
-            key.replace("frequency", "freq"): qformer[key] for key in _QFORMER_KEYS if key in qformer
-        }
+        self.qformer_config = {ours: qformer[theirs] for ours, theirs in QFORMER_SIZES.items() if theirs in qformer}
         self.queries: int = config.get("num_query_tokens", 32)
 
-        self._stored = {vision_renamed(renamed(name, _names(language))): name for name in self.checkpoint}
+        self._stored = {lavis_name(name, language): name for name in self.checkpoint}
         # LAVIS's ViT holds two thirds of this bias, apart. The keys' third cancels in the softmax.
         for name in [name for name in self._stored if name.endswith("attn.qkv.bias")]:
             self._stored |= {name.replace("qkv.", f"{part}_"): self._stored[name] for part in "qv"}

@@ -1,4 +1,4 @@
-"""Whole-sequence passes through the layers of LAVIS's T5, with fewer operations than its own `forward` takes.
+"""Whole-sequence passes through LAVIS's or transformers' T5, with fewer operations than its own `forward` takes.
 
 They are most of a training step. Padding is left out of all but the attention, and so has no meaningful output.
 """
@@ -47,7 +47,12 @@ def decode(t5: Any, inputs: Tensor, mask: Tensor, source: Tensor, source_mask: T
         states = states + _attend_to_source(block.layer[1], states, packing, source, source_bias)
         states = block.layer[2](states)
     states = t5.decoder.final_layer_norm(states)
-    return packing.pad(t5.lm_head(states * t5.model_dim**-0.5 if t5.config.tie_word_embeddings else states))
+    return packing.pad(t5.lm_head(states * t5.model_dim**-0.5 if scales_output(t5.config) else states))
+
+
+def scales_output(config: Any) -> bool:
+    """Up to transformers 4, one key meant both "tie the head" and "scale the decoder's output"."""
+    return getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
 
 
 def _hidden(mask: Tensor) -> Tensor:

@@ -1,0 +1,95 @@
+"""BLIP-2 up to its language model: where adapters go, and how an image and a prompt become one sequence.
+
+A backbone has two bases. One, from this folder, knows the language model. The other, from a library's folder, builds
+and loads the modules. Patterns for layers are written in LAVIS's names, which checkpoints use on both stacks.
+"""
+
+import re
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lavis_cl.backbones.base import Backbone, Exercise, Fused, TokenLogits
+from lavis_cl.backbones.blip2.names import hub_name
+from lavis_cl.backbones.blip2.settings import Blip2Settings
+from lavis_cl.errors import UserError
+
+_IN_QFORMER = r"Qformer\..*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)_query\.dense)"
+
+
+class Blip2Backbone(Backbone):
+    LANGUAGE: ClassVar[str]  # LAVIS calls the language model `<this>_model`, and the projection into it `<this>_proj`
+    LANGUAGE_LAYERS: ClassVar[str]  # a pattern for those of its layers that can take adapters
+    LANGUAGE_DTYPE: ClassVar[torch.dtype]  # as LAVIS holds it
+    LanguageModel: ClassVar[Any]
+    Tokenizer: ClassVar[Any]
+    settings: Blip2Settings
+
+    @property
+    @abstractmethod
+    def language(self) -> Any:
+        """The language model."""
+
+    @abstractmethod
+    def query(self, features: Tensor) -> Tensor:
+        """(batch, queries, width): the Q-Former's output, which does not depend on the question."""
+
+    @abstractmethod
+    def project(self, queries: Tensor) -> Tensor:
+        """(batch, queries, the Q-Former's width) -> (batch, queries, the language model's width)."""
+
+    def _as_in_lavis(self, config: Any) -> Any:
+        """The language model's configuration, with any change that LAVIS makes to it."""
+        return config
+
+    @classmethod
+    def weight_sources(cls, settings: Blip2Settings) -> dict[str, str]:
+        return {key: getattr(settings, key) for key in settings.source_keys(cls.LANGUAGE)}
+
+    @classmethod
+    def transformers_name(cls, name: str) -> str:
+        return hub_name(name, cls.LANGUAGE)
+
+    @property
+    def token_embeddings(self) -> nn.Embedding:
+        return self.language.get_input_embeddings()
+
+    def adapter_layers(self) -> list[str]:
+        places = {"qformer": _IN_QFORMER, "language_model": self.LANGUAGE_LAYERS}
+        pattern = places.get(self.settings.adapter_placement, "|".join(places.values()))
+        return [name for name, _ in self.named_modules() if re.fullmatch(pattern, self.stored_name(name))]
+
+    def feed_forward_layers(self) -> list[tuple[str, str]]:
+        if self.settings.adapter_placement != "qformer":
+            raise UserError("this method's adapters fit the Q-Former alone; leave model.adapter_placement out")
+        firsts = (name for name, _ in self.named_modules() if name.endswith("intermediate_query.dense"))
+        return [(name, name.replace("intermediate_query", "output_query")) for name in firsts]
+
+    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+        return self.read(self.project(self.query(features)), prompts)
+
+    def read(self, visual: Tensor, prompts: Sequence[str]) -> Fused:
+        """Has the language model read `visual`, (batch, queries, its width), followed by the prompt."""
+        ids, mask = self.tokenize(prompts)
+        embeddings = torch.cat([visual, self.token_embeddings(ids)], dim=1)
+        mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)
+        return Fused(self._encode(embeddings, mask), mask, visual_positions=visual.shape[1])
+
+    @abstractmethod
+    def _encode(self, embeddings: Tensor, mask: Tensor) -> Tensor:
+        """The language model's encoder."""
+
+    def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
+        """Where the language model has no adapter, one pass of it serves them all."""
+        if self.settings.adapter_placement != "qformer":
+            return super().decode_each(exercises)
+        queries = []
+        for exercise in exercises:
+            with self.adapters.use(exercise.adapter):
+                queries.append(self.query(exercise.features))
+        fused = self.read(self.project(torch.cat(queries)), [p for exercise in exercises for p in exercise.prompts])
+        found = self.decode(fused, [target for exercise in exercises for target in exercise.targets])
+        return found.split([len(exercise.targets) for exercise in exercises])

@@ -1,0 +1,54 @@
+"""BLIP-2 with OPT as its language model. OPT has no encoder, so the fused states are its input embeddings."""
+
+from collections.abc import Sequence
+
+import torch
+from tokenizers.processors import TemplateProcessing
+from torch import Tensor
+
+from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.blip2.base import Blip2Backbone
+from lavis_cl.backbones.blip2.settings import OPTSettings
+from lavis_cl.errors import UserError
+
+_START, _END = "</s>", "\n"  # of a prompt, and of what BLIP-2 writes
+
+
+def padded_left(fused: Fused) -> Fused:
+    """So that every row's text goes on from the last position."""
+    mask, order = fused.mask.sort(dim=1, stable=True)
+    return Fused(fused.states.take_along_dim(order[..., None], dim=1), mask)
+
+
+class Blip2WithOPT(Blip2Backbone):
+    LANGUAGE = "opt"
+    LANGUAGE_LAYERS = r"opt_model\..*\.(self_attn\.[qkv]_proj|fc[12])"
+    LANGUAGE_DTYPE = torch.float16
+
+    def __init__(self, settings: OPTSettings) -> None:
+        super().__init__(settings)
+        self.language.config.use_cache = True
+        (self.end_token_id,) = self.tokenizer.encode(_END, add_special_tokens=False)
+        start = (_START, self.tokenizer.convert_tokens_to_ids(_START))
+        self.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{_START} $A", special_tokens=[start])
+        self.tokenizer.padding_side = "right"
+
+    def require_adapted_states(self) -> None:
+        if self.settings.adapter_placement == "language_model":
+            raise UserError("with OPT, this method needs adapters in the Q-Former; change model.adapter_placement")
+
+    def _encode(self, embeddings: Tensor, mask: Tensor) -> Tensor:
+        return embeddings
+
+    def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        ids, mask = self.tokenize(["".join(f" {word}" for word in text.split()) + _END for text in texts])
+        return ids[:, 1:], mask[:, 1:]
+
+    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+        prompt = padded_left(fused)
+        states = self.language.model.decoder(
+            inputs_embeds=torch.cat([prompt.states, self.token_embeddings(targets[:, :-1])], dim=1),
+            attention_mask=torch.cat([prompt.mask, mask[:, :-1]], dim=1),
+            use_cache=False,
+        ).last_hidden_state
+        return self.language.lm_head(states[:, -targets.shape[1] :])

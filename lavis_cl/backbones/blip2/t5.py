@@ -1,0 +1,39 @@
+"""BLIP-2 with T5, an encoder and a decoder, as its language model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.blip2 import t5_passes
+from lavis_cl.backbones.blip2.base import Blip2Backbone
+from lavis_cl.backbones.blip2.settings import T5Settings
+from lavis_cl.backbones.sharing import remember_projections
+
+
+class Blip2WithT5(Blip2Backbone):
+    LANGUAGE = "t5"
+    LANGUAGE_LAYERS = r"t5_model\..*\.(SelfAttention\.[qkv]|DenseReluDense\.w(i|i_0|i_1|o))"
+    LANGUAGE_DTYPE = torch.bfloat16
+
+    def __init__(self, settings: T5Settings) -> None:
+        super().__init__(settings)
+        self.end_token_id = self.tokenizer.eos_token_id
+        remember_projections(self, "EncDecAttention.k", "EncDecAttention.v")
+
+    def _as_in_lavis(self, config: Any) -> Any:
+        config.dense_act_fn = "gelu"  # the released Q-Former was trained against this, not Flan-T5's approximation
+        config.tie_word_embeddings = t5_passes.scales_output(config)  # transformers 5 saves every T5 as tied
+        return config
+
+    def _encode(self, embeddings: Tensor, mask: Tensor) -> Tensor:
+        return t5_passes.encode(self.language.encoder, embeddings, mask)
+
+    def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        return self.tokenize(texts)
+
+    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+        inputs = self.language.prepare_decoder_input_ids_from_labels(targets)
+        return t5_passes.decode(self.language, inputs, mask, fused.states, fused.mask)

@@ -1,0 +1,12 @@
+"""The backbones made from LAVIS's classes."""
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.lavis.blip2_opt import Blip2OPTBackbone
+from lavis_cl.backbones.lavis.blip2_t5 import Blip2T5Backbone
+from lavis_cl.backbones.lavis.blip_vqa import BlipVQABackbone
+
+BACKBONES: dict[str, type[Backbone]] = {
+    "blip2_t5": Blip2T5Backbone,
+    "blip2_opt": Blip2OPTBackbone,
+    "blip_vqa": BlipVQABackbone,
+}

@@ -1,0 +1,7 @@
+"""The backbones made from the classes of a current transformers."""
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.transformers.blip2_opt import Blip2OPTBackbone
+from lavis_cl.backbones.transformers.blip2_t5 import Blip2T5Backbone
+
+BACKBONES: dict[str, type[Backbone]] = {"blip2_t5": Blip2T5Backbone, "blip2_opt": Blip2OPTBackbone}
