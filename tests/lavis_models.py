@@ -9,36 +9,19 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from lavis.common.registry import registry
 from lavis.common.utils import get_abs_path
 from lavis.models import eva_vit, med, vit
 from lavis.models.albef_models.albef_vqa import AlbefVQA
 from lavis.models.blip2_models import Qformer, blip2, blip2_opt, blip2_t5
 from lavis.models.blip_models.blip_vqa import BlipVQA
-from omegaconf import OmegaConf
 from tokenizers import ByteLevelBPETokenizer
 from transformers import BertTokenizer, GPT2Tokenizer
 
-from lavis_cl.backbones.weights import locate
 from lavis_cl.plugins import import_file
+from tests.small_models import TINY_T5, randomize
 
-TINY_T5 = Path(locate("lavis_cl:assets/tiny/t5"))
 BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}
 VIT = {"patch_size": 16, "embed_dim": 24, "depth": 2, "num_heads": 2}
-
-
-def build(section, dtype=torch.float32, **changes):
-    """Our model, from a `model` section."""
-    model_class = registry.get_model_class(section["arch"])
-    defaults = OmegaConf.load(model_class.default_config_path(section["model_type"])).model
-    return model_class(model_class.parse_config(OmegaConf.merge(defaults, section, changes)), dtype=dtype)
-
-
-def randomize(module):
-    """Weights large enough that the output depends on every input."""
-    torch.manual_seed(0)
-    for parameter in module.parameters():
-        parameter.data += 0.25 * torch.randn(parameter.shape)
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """What must hold for every backbone."""
 
+import re
 from unittest.mock import patch
 
 import pytest
@@ -7,13 +8,14 @@ import torch
 
 from lavis_cl.backbones.base import Decoding
 from lavis_cl.errors import UserError
-from tests.lavis_models import build
+from lavis_cl.stack import HAS_LAVIS
+from tests.small_models import build
 
 QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is there a circle?", "How many?"]
 ANSWERS = ["a long answer", "red", "no", "2"]
 
 
-@pytest.fixture(params=["small_blip", "small_blip2", "small_opt", "small_albef"])
+@pytest.fixture(params=["small_blip2", "small_opt", *(["small_blip", "small_albef"] if HAS_LAVIS else [])])
 def section(request):
     return request.getfixturevalue(request.param)[1]
 
@@ -91,7 +93,7 @@ def test_using_an_adapter_neither_unfreezes_it_nor_gives_it_dropout(section, fea
 
 def test_cross_attention_and_the_image_encoder_take_no_adapter(model):
     layers = model.backbone.adapter_layers()
-    assert layers and not [name for name in layers if "crossattention" in name or "visual_encoder" in name]
+    assert layers and not [name for name in layers if re.search("crossattention|visual_encoder|vision_model", name)]
 
 
 def test_bf16_keeps_adapters_in_fp32_and_stays_close(section, model, features):
@@ -112,6 +114,7 @@ def test_text_that_spells_a_control_token_stays_text(model):
     assert ids[0].tolist().count(model.backbone.end_token_id) == 1
 
 
+@pytest.mark.skipif(not HAS_LAVIS, reason="these models are then folders, which test_hub.py damages")
 def test_a_missing_or_misshapen_tensor_is_refused(section, tmp_path):
     weights = torch.load(section["pretrained"])["model"]
     name = next(key for key in weights if key.endswith(".attention.self.query.weight"))
@@ -123,6 +126,7 @@ def test_a_missing_or_misshapen_tensor_is_refused(section, tmp_path):
 
 @pytest.mark.parametrize("name", ["page.pth", "page.safetensors"])
 def test_a_failed_download_is_named(section, tmp_path, name):
+    section = section if HAS_LAVIS else {"arch": "blip2_t5_cl", "model_type": "tiny"}  # one that loads from files
     (tmp_path / name).write_text("<html>Not found</html>")
     with pytest.raises(UserError, match=f"{name} is damaged"):
         build(section, pretrained=str(tmp_path / name))
@@ -141,7 +145,7 @@ def test_lowercase_cleaning_keeps_punctuation(section):
 def test_local_weights_need_neither_the_network_nor_a_cache(section):
     with (
         patch("socket.socket.connect", side_effect=AssertionError),
-        patch("transformers.utils.hub.hf_hub_download", side_effect=AssertionError),
+        patch("transformers.utils.hub.hf_hub_download", side_effect=AssertionError, create=True),
         patch("lavis_cl.backbones.hub.snapshot_download", side_effect=AssertionError),
     ):
         assert build(section).backbone.fingerprint

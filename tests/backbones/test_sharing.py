@@ -11,12 +11,13 @@ from torch import nn
 
 from lavis_cl.backbones.base import Backbone, Decoding, Exercise
 from lavis_cl.backbones.sharing import RememberingLinear, beams_share_source
-from tests.lavis_models import build
+from lavis_cl.stack import HAS_LAVIS
+from tests.small_models import build
 
 QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is there a circle?", "How many?"]
 
 
-@pytest.fixture(params=["small_blip", "small_blip2"])
+@pytest.fixture(params=["small_blip2", "small_opt", *(["small_blip"] if HAS_LAVIS else [])])
 def backbone(request):
     backbone = build(request.getfixturevalue(request.param)[1]).backbone
     for name in ("a", "b"):
@@ -55,7 +56,7 @@ def test_a_source_is_projected_once_for_all_beams_steps_and_confidences(backbone
         backbone.generate(backbone.fuse_questions(features, QUESTIONS), Decoding(num_beams=5))
     for layer in layers:
         assert [len(call.args[0]) for call in linear.call_args_list if call.args[1] is layer.weight] == [4]
-    assert len(layers) >= 6
+    assert len(layers) >= (2 if getattr(backbone, "LANGUAGE", "") == "opt" else 6)
 
 
 def test_a_source_that_was_changed_in_place_is_projected_again():

@@ -1,12 +1,17 @@
-"""The lean passes give the outputs and gradients of LAVIS's own T5."""
+"""The lean passes give the outputs and gradients of the library's own T5."""
 
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from lavis.models.blip2_models.modeling_t5 import T5Config, T5ForConditionalGeneration
 from torch.utils.flop_counter import FlopCounterMode
 
-from lavis_cl.backbones import t5_passes
+from lavis_cl.backbones.blip2 import t5_passes
+from lavis_cl.stack import HAS_LAVIS
+
+if HAS_LAVIS:
+    from lavis.models.blip2_models.modeling_t5 import T5Config, T5ForConditionalGeneration
+else:
+    from transformers import T5Config, T5ForConditionalGeneration
 
 WIDTH = 64
 
@@ -45,7 +50,7 @@ def both_passes(model, lengths):
     st.booleans(),
     st.sampled_from(["relu", "gated-gelu"]),
 )
-def test_logits_and_gradients_equal_lavis(lengths, tied, feed_forward):
+def test_logits_and_gradients_equal_the_library_s(lengths, tied, feed_forward):
     ours, theirs = both_passes(t5(tie_word_embeddings=tied, feed_forward_proj=feed_forward), lengths)
     torch.testing.assert_close(ours[:2], theirs[:2], atol=1e-3, rtol=1e-3)
 

@@ -6,13 +6,13 @@ import pytest
 import torch
 
 from lavis_cl.backbones.base import Backbone
-from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
+from lavis_cl.backbones.lavis.blip2_t5 import Blip2T5Backbone
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.methods.parts.router import LstmRouter
 from lavis_cl.runners.continual import RunnerContinual
-from tests.lavis_models import build
+from tests.small_models import build
 from tests.tiny_runs import TASKS, adapter, config, predictions, results, same, tensors, train
 
 QUESTIONS = ["How many circles are there?", "Which shape is red?", "Where are the squares, if there are any?"]

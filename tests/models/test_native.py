@@ -8,7 +8,7 @@ from lavis.models.blip2_models.blip2_t5 import Blip2T5
 from PIL import Image
 
 from lavis_cl.errors import UserError
-from tests.lavis_models import build
+from tests.small_models import build
 from tests.tiny_runs import TASKS, predictions, scored_pictures, train
 
 

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lavis_cl.backbones.blip2_t5 import Blip2T5Backbone
+from lavis_cl.backbones.lavis.blip2_t5 import Blip2T5Backbone
 from lavis_cl.errors import UserError
 from lavis_cl.methods import Loss, Vanilla
 from lavis_cl.methods.dual_moe import DualMoE

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from lavis_cl.runners import feature_cache
 from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.feature_cache import FeatureCache
-from tests.lavis_models import build
+from tests.small_models import build
 from tests.tiny_runs import config, predictions, same, tensors, train
 
 FEATURES = torch.arange(250.0)  # 1,000 bytes, and a header

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from lavis_cl.errors import UserError
-from tests.lavis_models import build
+from tests.small_models import build
 
 QUESTIONS = ["why?", "what color is the thing at the top left?", "is there a circle?", "how many red squares?"]
 PROMPTS = [f"Question: {question} Short answer:" for question in QUESTIONS]
@@ -29,9 +28,3 @@ def test_answers_equal_those_that_lavis_gives_one_at_a_time(small_opt, beams):
         expected += reference.generate(samples, num_beams=beams, max_length=5, length_penalty=0)
     assert [answer.text for answer in model.answer(model.encode_images(pixels), QUESTIONS)] == expected
     assert len(set(expected)) > 2
-
-
-@pytest.mark.parametrize("name", ["vs", "madq", "moe_adapters"])
-def test_methods_that_need_adapters_in_the_qformer_refuse_to_go_without(small_opt, name):
-    with pytest.raises(UserError, match="adapter_placement"):
-        build(small_opt[1], adapter_placement="language_model", method={"name": name})

@@ -5,8 +5,8 @@ from PIL import Image
 from safetensors.torch import save_file
 from transformers import BlipVisionConfig, BlipVisionModel
 
-from lavis_cl.backbones.blip_vqa import _read
-from tests.lavis_models import build, randomize
+from lavis_cl.backbones.lavis.blip_vqa import _read
+from tests.small_models import build, randomize
 
 QUESTIONS = ["why?", "what color is the thing at the top?", "is there a circle?"]
 ANSWERS = ["top left", "red", "no"]

@@ -11,7 +11,7 @@ from lavis_cl.datasets.scenes.world import draw_scene, render
 from lavis_cl.errors import UserError
 from lavis_cl.runners import commands
 from lavis_cl.runners.config import ContinualConfig
-from tests.lavis_models import build
+from tests.small_models import build
 from tests.tiny_runs import PROJECT, adapter, options, tensors
 
 
