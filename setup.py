@@ -5,6 +5,17 @@ from setuptools import find_packages, setup
 
 HERE = Path(__file__).parent
 
+# LAVIS holds transformers back, and the tokenizers release that it needs has no wheel for Python 3.12.
+LAVIS_STACK = [
+    "salesforce-lavis==1.0.2",
+    "transformers>=4.26.1,<4.27",
+    "peft>=0.13.2,<0.14",  # later ones need a newer transformers than LAVIS allows
+    "numpy>=1.23,<2",  # NumPy 2 breaks the OpenCV that LAVIS pins
+    "huggingface_hub>=0.25,<1",
+    "torch>=2.4,<3",
+]
+CURRENT_STACK = ["transformers>=5.17,<6", "peft>=0.18", "numpy>=1.26", "huggingface_hub>=1", "torch>=2.11,<3"]
+
 setup(
     name="lavis-cl",
     version=re.findall(r'VERSION = "(.+)"', (HERE / "lavis_cl/version.py").read_text("utf-8"))[0],
@@ -12,7 +23,7 @@ setup(
     long_description=(HERE / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="BSD-3-Clause",
-    python_requires=">=3.10,<3.12",  # the tokenizers release that LAVIS needs has no wheel for 3.12
+    python_requires=">=3.10",
     packages=find_packages(include=["lavis_cl", "lavis_cl.*"]),
     package_data={
         "lavis_cl": [
@@ -25,13 +36,14 @@ setup(
         ]
     },
     install_requires=[
-        "salesforce-lavis>=1.0.1,<1.1",  # its git main calls itself 1.0.1
-        "torch>=2.4,<3",
-        "numpy>=1.23,<2",  # NumPy 2 breaks the OpenCV that LAVIS pins
+        *(f"{package}; python_version < '3.12'" for package in LAVIS_STACK),
+        *(f"{package}; python_version >= '3.12'" for package in CURRENT_STACK),
+        "torchvision",
+        "pydantic>=2.12,<3",
+        "annotated-types",
+        "tabulate>=0.9",
+        "wrapt>=1.15",
         "scipy>=1.10",
-        "peft>=0.13.2,<0.14",  # later ones need a newer transformers than LAVIS allows
-        "transformers>=4.26.1,<4.34",
-        "huggingface_hub>=0.25,<1",
         "accelerate>=0.34,<2",
         "omegaconf>=2.3,<3",
         "webdataset>=0.2.100,<2",
@@ -47,7 +59,7 @@ setup(
     ],
     extras_require={
         "test": ["pytest>=8", "pytest-xdist>=3.8", "hypothesis>=6"],
-        "lint": ["ruff", "mypy", "types-PyYAML", "types-tqdm"],
+        "lint": ["ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],
     },
     entry_points={"console_scripts": ["lavis-cl = lavis_cl.cli:main"]},
 )

@@ -21,7 +21,7 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def located(where: str) -> Iterator[None]:
+def error_context(where: str) -> Iterator[None]:
     """Says where in a run a fault occurred. An unforeseen one keeps its type and traceback."""
     try:
         yield

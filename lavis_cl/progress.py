@@ -1,16 +1,12 @@
 """Progress bars with the time left."""
 
-import os
 import sys
 from collections.abc import Iterable
 from typing import Any
 
 from tqdm import tqdm
 
-
-def is_first_process() -> bool:
-    """Also right before the process group exists, when LAVIS's `is_main_process` is true on every rank."""
-    return os.environ.get("RANK", "0") == "0"
+from lavis_cl.ranks import is_first_process
 
 
 def progress(items: Iterable[Any] | None = None, *, total: int, desc: str, initial: int = 0) -> tqdm:

@@ -12,8 +12,3 @@ _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 def needs_lavis(what: str) -> UserError:
     """The error for asking for `what`, such as `model.arch=blip_vqa_cl`, where there is no LAVIS."""
     return UserError(f"{what} needs LAVIS; install lavis-cl with Python 3.10 or 3.11 (this is {_PYTHON})")
-
-
-def needs_current_transformers(what: str) -> UserError:
-    """The error for asking for `what` where LAVIS holds transformers back."""
-    return UserError(f"{what} needs transformers 5; install lavis-cl with Python 3.12 or later (this is {_PYTHON})")

@@ -3,6 +3,8 @@
 set -euo pipefail
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 python=python
-[[ -x $checkout/.venv/bin/python ]] && python=$checkout/.venv/bin/python
+venv=${VENV:-.venv}
+[[ $venv == /* ]] || venv=$checkout/$venv
+[[ -x $venv/bin/python ]] && python=$venv/bin/python
 exec "$python" -m torch.distributed.run --standalone --nproc_per_node="$1" -m lavis_cl compare \
     --cfg-path "$checkout/projects/$2.yaml" "${@:3}"

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from lavis_cl.cli import main
-from lavis_cl.runners import sweep
+from lavis_cl.commands import compare
 
 PROJECT = str(Path(__file__).parents[1] / "projects/scenes/baselines.yaml")
 MEMORY = "memory_size=250"
@@ -44,8 +44,8 @@ def tune(out: Path, options: list[str]) -> list[str]:
     chosen = []
     for method, (key, values) in GRID.items():
         tried = [f"{method} {key}={value}" for value in values]
-        configs = sweep.plan(PROJECT, tried, [0], [], [*options, "run.eval_split=val"], out)
-        sweep.run_all(configs)
+        configs = compare.plan(PROJECT, tried, [0], [], [*options, "run.eval_split=val"], out)
+        compare.run_all(configs)
         scores = [json.loads((config.output_dir / "results.json").read_text())["metrics"]["ap"] for config in configs]
         print(method.split()[0], key, dict(zip(values, scores, strict=True)), flush=True)
         chosen.append(tried[scores.index(max(scores))])

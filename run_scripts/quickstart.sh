@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 bash run_scripts/install.sh
-exec .venv/bin/lavis-cl quickstart "$@"
+exec "${VENV:-.venv}/bin/lavis-cl" quickstart "$@"

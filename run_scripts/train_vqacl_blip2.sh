@@ -7,6 +7,8 @@ if [[ $# -lt 2 ]]; then
 fi
 checkout=$(cd "$(dirname "$0")/.." && pwd)
 python=python
-[[ -x $checkout/.venv/bin/python ]] && python=$checkout/.venv/bin/python
+venv=${VENV:-.venv}
+[[ $venv == /* ]] || venv=$checkout/$venv
+[[ -x $venv/bin/python ]] && python=$venv/bin/python
 exec "$python" -m torch.distributed.run --standalone --nproc_per_node="$1" "$checkout/train.py" \
     --cfg-path "$checkout/projects/vqacl/blip2_flant5xl.yaml" --options "datasets.vqacl.root=$2" "${@:3}"

@@ -1,3 +1,4 @@
+import importlib
 import os
 from pathlib import Path
 
@@ -9,11 +10,20 @@ from huggingface_hub import try_to_load_from_cache
 from hypothesis import settings
 
 from lavis_cl.seeds import seed_everything
-from tests import lavis_models
+from lavis_cl.stack import HAS_LAVIS
+from tests import small_models
 from tests.tiny_runs import train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+collect_ignore = ["backbones/transformers"] if HAS_LAVIS else ["backbones/lavis", "plugin"]
+
+
+def lavis_models():
+    if not HAS_LAVIS:
+        pytest.skip("needs the LAVIS stack")
+    return importlib.import_module("tests.lavis_models")
 
 
 def pytest_addoption(parser):
@@ -28,6 +38,7 @@ def pytest_collection_modifyitems(items):
 
 def pytest_runtest_setup(item):
     available = {
+        "lavis": lambda: HAS_LAVIS,
         "gpu": torch.cuda.is_available,
         "download": lambda: isinstance(try_to_load_from_cache("Salesforce/blip-vqa-base", "model.safetensors"), str),
         "real_data": lambda: "LAVIS_CL_TEST_DATA" in os.environ,
@@ -64,22 +75,22 @@ def finished_run(tmp_path_factory):
 @pytest.fixture(scope="session")
 def small_blip(tmp_path_factory):
     """LAVIS's own BlipVQA with small random weights, and the `model` section that loads them into ours."""
-    return lavis_models.small_blip(tmp_path_factory.mktemp("blip"))
+    return lavis_models().small_blip(tmp_path_factory.mktemp("blip"))
 
 
 @pytest.fixture(scope="session")
 def small_blip2(tmp_path_factory):
-    """The same for LAVIS's Blip2T5."""
-    return lavis_models.small_blip2(tmp_path_factory.mktemp("blip2"))
+    """The same for BLIP-2 with T5, as this stack's library has it."""
+    return small_models.small_blip2(tmp_path_factory.mktemp("blip2"))
 
 
 @pytest.fixture(scope="session")
 def small_opt(tmp_path_factory):
-    """The same for Blip2OPT."""
-    return lavis_models.small_opt(tmp_path_factory.mktemp("opt"))
+    """The same for BLIP-2 with OPT."""
+    return small_models.small_opt(tmp_path_factory.mktemp("opt"))
 
 
 @pytest.fixture(scope="session")
 def small_albef(tmp_path_factory):
     """The same for AlbefVQA, whose backbone is the example in the docs."""
-    return lavis_models.small_albef(tmp_path_factory.mktemp("albef"))
+    return lavis_models().small_albef(tmp_path_factory.mktemp("albef"))

@@ -30,7 +30,7 @@ class Lab:
 
     def begin(self):
         """Begins the next task, and returns all its data as one batch."""
-        name, data = self.runner.tasks[len(self.method.tasks)], self.runner.datasets
+        name, data = self.runner.tasks[len(self.method.tasks)], self.runner.benchmark
         self.task = CurrentTask(name, [data.splits["train"][name]], data.unlabelled, self.model, self.runner.sources)
         self.model.add_task(name)
         self.method.begin_task(self.task)
@@ -72,7 +72,7 @@ class Lab:
         """Per sample."""
         with self.method.using(adapters):
             asked = enumerate(questions or batch.questions)
-            return [self.backbone.fuse_questions(batch.features[[row]], [question]) for row, question in asked]
+            return [self.backbone.encode_questions(batch.features[[row]], [question]) for row, question in asked]
 
     def outputs(self, adapters, batch):
         """Per sample, the `TokenLogits` of its target. The tiny BLIP-2 has no adapter in its decoder."""

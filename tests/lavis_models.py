@@ -17,7 +17,7 @@ from lavis.models.blip_models.blip_vqa import BlipVQA
 from tokenizers import ByteLevelBPETokenizer
 from transformers import BertTokenizer, GPT2Tokenizer
 
-from lavis_cl.plugins import import_file
+from lavis_cl.config.user_code import import_file
 from tests.small_models import TINY_T5, randomize
 
 BERT = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 48}

@@ -2,13 +2,13 @@
 
 import json
 
-from lavis.common.registry import registry
-from omegaconf import OmegaConf
 from PIL import Image
+
+from lavis_cl.datasets.registry import BUILDERS
 
 
 def builder(name, root, **settings):
-    return registry.get_builder_class(name)(OmegaConf.create({"data_type": "images", "root": str(root), **settings}))
+    return BUILDERS[name]({"root": str(root), **settings})
 
 
 def write_json(path, content):

@@ -8,17 +8,27 @@ import torch
 from omegaconf import OmegaConf
 
 from lavis_cl.backbones.weights import locate
-from lavis_cl.models.registry import model_class
+from lavis_cl.config.settings import as_dict
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.models.registry import find_architecture
+from lavis_cl.models.settings import parse_model
 from lavis_cl.stack import HAS_LAVIS
 
 TINY_T5 = Path(locate("lavis_cl:assets/tiny/t5"))
+Blip2T5Backbone = find_architecture("blip2_t5_cl").backbone
+
+
+def defaults(arch, model_type):
+    return OmegaConf.create(find_architecture(arch).defaults(model_type)).model
+
+
+def settings_of(section, **changes):
+    return parse_model(as_dict(OmegaConf.merge(defaults(section["arch"], section["model_type"]), section, changes)))
 
 
 def build(section, dtype=torch.float32, **changes):
     """Our model, from a `model` section."""
-    chosen = model_class(section["arch"])
-    defaults = OmegaConf.load(chosen.default_config_path(section["model_type"])).model
-    return chosen(chosen.parse_config(OmegaConf.merge(defaults, section, changes)), dtype=dtype)
+    return ContinualModel(settings_of(section, **changes), dtype=dtype)
 
 
 def randomize(module):

@@ -2,15 +2,17 @@
 
 from statistics import fmean
 
-from lavis_cl.cli import QUICKSTART
+from lavis_cl.commands.quickstart import QUICKSTART
 from lavis_cl.methods.dual_moe import DualMoE
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
 
 
 def test_it_learns_from_the_images_and_does_not_forget(tmp_path, monkeypatch):
     monkeypatch.setattr(DualMoE, "experts_are_final", False)  # so that every row is answered afresh
-    results = commands.train(ContinualConfig(QUICKSTART, [f"run.output_dir={tmp_path}", "run.score_experts=false"]))
+    results = driver.train(
+        Experiment(QUICKSTART, [f"run.output_dir={tmp_path}", "run.score_experts=false"])
+    ).as_stored()
     assert results["metrics"]["ap"] >= max(fmean(results["zero_shot"]), fmean(results["shuffled_images"])) + 20
     assert results["metrics"]["af"] <= 1
     assert results["router_accuracy"] >= 95

@@ -6,12 +6,12 @@ import shutil
 import subprocess
 from unittest.mock import patch
 
-import benchmark_tasks
+import long_sequence
 import pytest
 
 from lavis_cl.cli import main
+from lavis_cl.config.user_code import file_sha256
 from lavis_cl.methods.registry import METHODS
-from lavis_cl.plugins import file_sha256
 from tests.made_up_files import write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT
 
@@ -25,7 +25,7 @@ def planned(folder, script, *arguments):
     command = ["bash", folder / "run_scripts" / script, "2", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     words = done.stdout.splitlines()
-    with patch("lavis_cl.runners.sweep.run_all") as run_all, patch("lavis_cl.cli._write_report"):
+    with patch("lavis_cl.commands.compare.run_all") as run_all, patch("lavis_cl.commands.compare.report"):
         assert "--nproc_per_node=2" in words and main(words[words.index("compare") :]) == 0
     return run_all.call_args.args[0]
 
@@ -53,6 +53,7 @@ def test_the_first_papers_comparison(root):
     ("experiment", "benchmark", "runs"),
     [("main", "uco_vqa", 11), ("blip2", "uco_gqa", 6), ("momentum", "uco_gqa", 5), ("orders", "uco_gqa", 18)],
 )
+@pytest.mark.lavis
 def test_the_second_papers_comparisons(root, experiment, benchmark, runs):
     configs = planned(root, "compare_uco.sh", experiment, benchmark, "shifted", root, root)
     assert (
@@ -68,7 +69,7 @@ def test_the_scenes_comparison_gives_every_method_three_settings():
 
 
 def test_a_checkpoint_grows_as_the_experts_do(tmp_path):
-    first, *_, last = benchmark_tasks.measure(tmp_path, tasks=6)
+    first, *_, last = long_sequence.measure(tmp_path, tasks=6)
     grown = {key: last[key] - first[key] for key in first}
     assert grown["experts_and_router"] <= grown["checkpoint"] < 1.05 * grown["experts_and_router"]
 

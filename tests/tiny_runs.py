@@ -6,10 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.datasets.processors import PROCESSORS, Resize
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
+from lavis_cl.stack import HAS_LAVIS
 
 CHECKOUT = Path(__file__).parents[1]
 PROJECT = CHECKOUT / "projects/scenes/blip2_tiny.yaml"
@@ -27,6 +30,17 @@ SMALL = [
 ]
 SMALL_MOE = ["model.method.router_steps=30", "model.method.router_width=32", "model.method.router_lr=0.02"]
 ONE_TASK = ("datasets.scenes.task_order=[count]", "model.method.name=vanilla", "run.shuffled_control=false")
+AUGMENTING = "blip_image_train" if HAS_LAVIS else "noisy"
+
+
+class Noisy(Resize):
+    """A processor that draws random numbers, for the stack that has none of LAVIS's."""
+
+    def __call__(self, image):
+        return (pixels := super().__call__(image)) + 0.1 * torch.randn_like(pixels)
+
+
+PROCESSORS["noisy"] = Noisy
 
 
 def options(folder, *extra):
@@ -39,11 +53,11 @@ def command(folder, *extra):
 
 
 def config(folder, *extra):
-    return ContinualConfig(PROJECT, options(folder, *extra))
+    return Experiment(PROJECT, options(folder, *extra))
 
 
 def train(folder, *extra):
-    return commands.train(config(folder, *extra))
+    return driver.train(config(folder, *extra)).as_stored()
 
 
 def scored_pictures(folder):

@@ -4,24 +4,22 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from lavis_cl.settings import require, require_positive
+from lavis_cl.config.roles import ADAPTERS, TRAINING
+from lavis_cl.config.settings import BELOW_ONE, POSITIVE
 
 
 @dataclass
 class LoraSettings:
-    rank: int = 64
-    scale: float = 0.1
-    dropout: float = 0.1
-
-    def __post_init__(self) -> None:
-        require_positive(self, "rank", "scale")
-        require(0 <= self.dropout < 1, f"dropout must be at least 0 and below 1, not {self.dropout}")
+    rank: Annotated[int, ADAPTERS, POSITIVE] = 64
+    scale: Annotated[float, ADAPTERS, POSITIVE] = 0.1
+    dropout: Annotated[float, TRAINING, BELOW_ONE] = 0.1
 
     def for_peft(self, layers: Sequence[str]) -> LoraConfig:
         alpha = self.scale * self.rank

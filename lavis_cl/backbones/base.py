@@ -1,7 +1,7 @@
 """The backbone seam: one frozen vision-language model that knows nothing about tasks.
 
-pixels --encode_images--> features --fuse(prompts)--> Fused --decode(targets)--> TokenLogits
-                                                            \\-generate-------> Generation
+pixels --encode_images--> features --encode_prompts--> Encoded --decode(targets)--> TokenLogits
+                                                               \\-generate--------> Generation
 """
 
 import hashlib
@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,9 +18,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from lavis_cl.backbones.adapters import Adapters, LoraSettings
+from lavis_cl.config.roles import BINDING, RECORDED, SCORING
+from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import plain_text
-from lavis_cl.settings import require, require_one_of, require_positive
+from lavis_cl.renamed import also_takes, keep_released_names
 
 
 def clean_as_lavis(question: str) -> str:
@@ -31,20 +33,15 @@ def clean_as_lavis(question: str) -> str:
 
 _CLEANINGS: dict[str, Callable[[str], str]] = {"lavis": clean_as_lavis, "lowercase": str.lower}
 
-# The settings that the frozen modules are built without.
-ADJUSTABLE = {"note", "max_text_tokens", "prompt", "question_cleaning", "decoding", "lora", "adapter_placement"}
-
 
 @dataclass
 class Decoding:
-    num_beams: int = 5
+    num_beams: Annotated[int, POSITIVE] = 5
     length_penalty: float = -1.0
-    max_new_tokens: int = 10
-    temperature: float = 0.0  # above 0, tokens are sampled
+    max_new_tokens: Annotated[int, POSITIVE] = 10
+    temperature: Annotated[float, NOT_NEGATIVE] = 0.0  # above 0, tokens are sampled
 
     def __post_init__(self) -> None:
-        require_positive(self, "num_beams", "max_new_tokens")
-        require(self.temperature >= 0, f"temperature must not be negative, not {self.temperature}")
         require(self.temperature == 0 or self.num_beams == 1, "temperature above 0 needs num_beams=1")
 
     def options(self) -> dict[str, Any]:
@@ -59,17 +56,15 @@ class Decoding:
 
 @dataclass
 class BackboneSettings:
-    note: str = ""  # what a reader of the numbers must know about these weights
-    image_size: int = 224
-    max_text_tokens: int = 128
-    prompt: str = "Question: {question} Short answer:"
-    question_cleaning: str = "lavis"
-    decoding: Decoding = field(default_factory=Decoding)
+    note: Annotated[str, RECORDED] = ""  # what a reader of the numbers must know about these weights
+    image_size: Annotated[int, BINDING, POSITIVE] = 224
+    max_text_tokens: Annotated[int, SCORING, POSITIVE] = 128
+    prompt: Annotated[str, BINDING] = "Question: {question} Short answer:"
+    question_cleaning: Annotated[str, BINDING, one_of(*_CLEANINGS)] = "lavis"
+    decoding: Annotated[Decoding, SCORING] = field(default_factory=Decoding)
     lora: LoraSettings = field(default_factory=LoraSettings)
 
     def __post_init__(self) -> None:
-        require_positive(self, "image_size", "max_text_tokens")
-        require_one_of(self, question_cleaning=_CLEANINGS)
         require("{question}" in self.prompt, "prompt must contain {question}")
         require(self.decoding.temperature == 0, "decoding.temperature must be 0: answers are never sampled")
 
@@ -92,7 +87,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 @dataclass
-class Fused:
+class Encoded:
     """Image-and-prompt states between encoder and decoder. A method may pool them or append to them."""
 
     states: Tensor  # (batch, positions, width)
@@ -123,7 +118,7 @@ class TokenLogits:
 
 
 @dataclass
-class Exercise:
+class AdapterBatch:
     """What one adapter should write."""
 
     adapter: str
@@ -137,6 +132,16 @@ class Generation:
     text: str
     log_prob: float  # the mean over its tokens, end-of-sequence included
     ended: bool  # False when it was cut off at `max_new_tokens`
+
+
+_RELEASED_NAMES = {
+    "fuse": "encode_prompts",
+    "fuse_questions": "encode_questions",
+    "search": "generate_logits",
+    "search_tokens": "generate_tokens",
+    "write": "generate_texts",
+    "beside": "parallel_adapters",
+}
 
 
 class _Bypass:
@@ -160,11 +165,16 @@ class Backbone(nn.Module, ABC):
     end_token_id: int
     adapters: Adapters
     fingerprint: str
-    features_are_pixels = False  # where the image encoder takes adapters, and so runs in `fuse`
+    features_are_pixels = False  # where the image encoder takes adapters, and so runs in `encode_prompts`
+    _recorded: list[Generation] | None = None
 
     def __init__(self, settings: BackboneSettings) -> None:
         super().__init__()
         self.settings = settings
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        keep_released_names(cls, _RELEASED_NAMES)
 
     @classmethod
     @abstractmethod
@@ -182,14 +192,14 @@ class Backbone(nn.Module, ABC):
     @property
     @abstractmethod
     def token_embeddings(self) -> nn.Embedding:
-        """The prompt's frozen input embeddings. They are as wide as the fused states."""
+        """The prompt's frozen input embeddings. They are as wide as the encoded states."""
 
     @abstractmethod
     def encode_images(self, pixels: Tensor) -> Tensor:
         """(batch, 3, height, width) -> (batch, patches, width). No adapter may act here: the result is cached."""
 
     @abstractmethod
-    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+    def encode_prompts(self, features: Tensor, prompts: Sequence[str]) -> Encoded:
         """Encodes each prompt with its image."""
 
     @abstractmethod
@@ -197,11 +207,11 @@ class Backbone(nn.Module, ABC):
         """Ids and mask, (batch, positions), of what the decoder should write, with no start token."""
 
     @abstractmethod
-    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+    def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
         """(batch, positions, vocabulary): position k predicts `targets[:, k]` from the tokens before it."""
 
     @abstractmethod
-    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
         """Runs transformers' `generate` with `options`. Returns ids, (batch, positions), with no start token."""
 
     @classmethod
@@ -213,9 +223,9 @@ class Backbone(nn.Module, ABC):
         """What checkpoints call the layer `name`."""
         return name
 
-    def fuse_questions(self, features: Tensor, questions: Sequence[str]) -> Fused:
-        """`fuse` with the prompt for answering, which is the same in training and testing."""
-        return self.fuse(features, [*map(self.prompt, questions)])
+    def encode_questions(self, features: Tensor, questions: Sequence[str]) -> Encoded:
+        """`encode_prompts` with the prompt for answering, which is the same in training and testing."""
+        return self.encode_prompts(features, [*map(self.prompt, questions)])
 
     def clean_question(self, question: str) -> str:
         return _CLEANINGS[self.settings.question_cleaning](question)
@@ -223,38 +233,58 @@ class Backbone(nn.Module, ABC):
     def prompt(self, question: str) -> str:
         return self.settings.prompt.replace("{question}", self.clean_question(question))
 
-    def decode(self, fused: Fused, targets: Sequence[str]) -> TokenLogits:
-        return self.decode_tokens(fused, *self.target_tokens(targets))
+    @also_takes(fused="encoded")
+    def decode(self, encoded: Encoded, targets: Sequence[str]) -> TokenLogits:
+        return self.decode_tokens(encoded, *self.target_tokens(targets))
 
-    def decode_tokens(self, fused: Fused, targets: Tensor, mask: Tensor) -> TokenLogits:
+    @also_takes(fused="encoded")
+    def decode_tokens(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> TokenLogits:
         """`decode` for the `targets` and `mask` of other `TokenLogits`."""
-        return TokenLogits(self.token_logits(fused, targets, mask), targets, mask)
+        return TokenLogits(self.token_logits(encoded, targets, mask), targets, mask)
 
-    def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
-        """`fuse` and `decode` for each. A backbone may share work between them."""
+    def decode_each(self, batches: Sequence[AdapterBatch]) -> list[TokenLogits]:
+        """`encode_prompts` and `decode` for each. A backbone may share work between them."""
         found = []
-        for exercise in exercises:
-            with self.adapters.use(exercise.adapter):
-                found.append(self.decode(self.fuse(exercise.features, exercise.prompts), exercise.targets))
+        for batch in batches:
+            with self.adapters.use(batch.adapter):
+                found.append(self.decode(self.encode_prompts(batch.features, batch.prompts), batch.targets))
         return found
 
     @torch.no_grad()
-    def search(self, fused: Fused, decoding: Decoding) -> TokenLogits:
+    @also_takes(fused="encoded")
+    def generate_logits(self, encoded: Encoded, decoding: Decoding) -> TokenLogits:
         """The logits of the tokens that the model itself writes."""
-        ids = self.search_tokens(fused, **decoding.options())
+        ids = self.generate_tokens(encoded, **decoding.options())
         is_end = (ids == self.end_token_id).long()
-        return self.decode_tokens(fused, ids, (is_end.cumsum(1) - is_end == 0).long())
+        return self.decode_tokens(encoded, ids, (is_end.cumsum(1) - is_end == 0).long())
 
-    def generate(self, fused: Fused, decoding: Decoding) -> list[Generation]:
-        found = self.search(fused, decoding)
+    @also_takes(fused="encoded")
+    def generate(self, encoded: Encoded, decoding: Decoding) -> list[Generation]:
+        found = self.generate_logits(encoded, decoding)
         texts = self._texts(found.targets)
         losses, ended = found.cross_entropy().tolist(), (found.targets == self.end_token_id).any(1).tolist()
-        return [Generation(text, -loss, end) for text, loss, end in zip(texts, losses, ended, strict=True)]
+        generations = [Generation(text, -loss, end) for text, loss, end in zip(texts, losses, ended, strict=True)]
+        if self._recorded is not None:
+            self._recorded += generations
+        return generations
 
     @torch.no_grad()
-    def write(self, fused: Fused, decoding: Decoding) -> list[str]:
+    @also_takes(fused="encoded")
+    def generate_texts(self, encoded: Encoded, decoding: Decoding) -> list[str]:
         """The texts of `generate`, without the further pass that its confidences take."""
-        return self._texts(self.search_tokens(fused, **decoding.options()))
+        if self._recorded is not None:
+            return [generation.text for generation in self.generate(encoded, decoding)]
+        return self._texts(self.generate_tokens(encoded, **decoding.options()))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Generation]]:
+        """Collects all that is generated inside the block, with its confidence."""
+        recorded: list[Generation] = []
+        self._recorded = recorded
+        try:
+            yield recorded
+        finally:
+            self._recorded = None
 
     def _texts(self, ids: Tensor) -> list[str]:
         return [text.strip() for text in self.tokenizer.batch_decode(ids.tolist(), skip_special_tokens=True)]
@@ -265,7 +295,7 @@ class Backbone(nn.Module, ABC):
         return masked_mean(self.token_embeddings(ids), mask)
 
     @contextmanager
-    def beside(self, branches: Mapping[tuple[str, str], Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    def parallel_adapters(self, branches: Mapping[tuple[str, str], Callable[[Tensor], Tensor]]) -> Iterator[None]:
         """For adapters other than LoRA. Inside the block, the branch under (first, last) reads the input of the layer
         `first`, and its result is added to the output of the layer `last`."""
         with ExitStack() as hooks:
@@ -304,11 +334,11 @@ class Backbone(nn.Module, ABC):
         return layer.in_features, layer.out_features
 
     def require_adapted_states(self) -> None:
-        """For a method with a loss on the fused states: refuses settings under which no adapter shapes them."""
+        """For a method with a loss on the encoded states: refuses settings under which no adapter shapes them."""
 
     @property
     def width(self) -> int:
-        """Of the fused states."""
+        """Of the encoded states."""
         return self.token_embeddings.embedding_dim
 
     @property
@@ -328,7 +358,7 @@ class Backbone(nn.Module, ABC):
         self.eval()
 
     def configure(self, settings: BackboneSettings) -> None:
-        """Takes settings that differ from its own in `ADJUSTABLE` keys alone. No adapter may have been added."""
+        """Takes settings that differ from its own in no key that binds a checkpoint. No adapter may have been added."""
         self.settings = settings
         self.adapters = Adapters(self, self.adapter_layers(), settings.lora, self.stored_name)
 
@@ -349,3 +379,7 @@ class Backbone(nn.Module, ABC):
         for weight in self._fingerprinted_weights():
             digest.update(weight.detach().bfloat16().cpu().contiguous().view(torch.int16).numpy().data)
         return digest.hexdigest()
+
+
+keep_released_names(Backbone, _RELEASED_NAMES)
+Fused, Exercise = Encoded, AdapterBatch  # their released names

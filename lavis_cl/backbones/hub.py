@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from lavis_cl.backbones.weights import locate, reading
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_json
+from lavis_cl.storage.files import read_json
 
 # Hugging Face's name -> LAVIS's, for the image encoders of BLIP and BLIP-2.
 _VISION_NAMES = (

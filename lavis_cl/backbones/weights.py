@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from lavis_cl.config.paths import user_path
 from lavis_cl.errors import UserError
-from lavis_cl.files import user_path
 
 _SHIPPED = "lavis_cl:"
 _WEIGHT_SUFFIXES = (".pth", ".pt", ".bin", ".safetensors")

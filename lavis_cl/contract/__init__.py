@@ -1,1 +1,1 @@
-"""The contract that every method must keep, checked on two small backbones. `lavis-cl check-method` runs it."""
+"""The contract that every method must keep, checked on small backbones. `lavis-cl check-method` runs it."""

@@ -1,23 +1,20 @@
 """The contract's checks, for one method on one backbone."""
 
-import json
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
-from unittest.mock import patch
 
 from lavis_cl.contract import ranks
 from lavis_cl.contract.probe import Probe, all_questions, probe, relabelled
-from lavis_cl.models.checkpoint import Checkpoint
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
-from lavis_cl.runners.continual import RunnerContinual
-from lavis_cl.runners.snapshots import Snapshots
-from lavis_cl.seeds import seeded
+from lavis_cl.methods.experts import as_experts, promises_final_experts
+from lavis_cl.runners import driver
+from lavis_cl.runners.continual import ContinualRunner
+from lavis_cl.runners.experiment import Experiment
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.results import Results
 
 LEAST_GAIN = 25  # points over zero-shot
 STOP_AFTER = 6  # steps: within the second epoch
@@ -34,8 +31,8 @@ def _require(holds: bool, message: str) -> None:
 
 @dataclass
 class _Unbroken:
-    runner: RunnerContinual
-    results: dict[str, Any]
+    runner: ContinualRunner
+    results: Results
     changed_weights: list[str]
     probe: Probe
     new_experts: list[Probe]  # each right after its task, if the method promises that they are final
@@ -45,8 +42,8 @@ class Case:
     def __init__(self, project: Path, options: Sequence[str], folder: Path) -> None:
         self.project, self.options, self.folder = project, list(options), folder
 
-    def config(self, run: str, *options: str) -> ContinualConfig:
-        return ContinualConfig(self.project, [*self.options, f"run.output_dir={self.folder / run}", *options])
+    def config(self, run: str, *options: str) -> Experiment:
+        return Experiment(self.project, [*self.options, f"run.output_dir={self.folder / run}", *options])
 
     @property
     def job(self) -> ranks.Job:
@@ -56,38 +53,29 @@ class Case:
     def unbroken(self) -> _Unbroken:
         """Trains. On the way it leaves `stopped`, the folder of a run that was killed within its last task."""
         config = self.config("unbroken", f"run.checkpoint_steps={STOP_AFTER}")
-        with commands.training_runner(config, commands.training_data(config)) as runner:
+        with driver.training_runner(config, driver.training_data(config)) as runner:
             weights = runner.model.backbone.state_dict(keep_vars=True)
             before = {name: weight.detach().clone() for name, weight in weights.items()}
-            save = Snapshots.save
+            method, new_experts = runner.model.method, []
 
-            def save_and_copy(*arguments: Any) -> None:
-                if runner.model.method.tasks == runner.tasks and not (self.folder / "stopped").exists():
-                    save(*arguments)
+            def copy_if_last_task() -> None:
+                if method.tasks == runner.tasks and not (self.folder / "stopped").exists():
                     shutil.copytree(config.output_dir, self.folder / "stopped")
 
-            end_task, new_experts = runner.model.method.end_task, []
+            def probe_new_expert() -> None:
+                if promises_final_experts(method):
+                    new_experts.append(probe(runner, expert=len(method.tasks) - 1))
 
-            def end_and_probe(task: Any) -> Any:
-                report = end_task(task)
-                if vars(type(runner.model.method)).get("experts_are_final"):
-                    with seeded("probe"):
-                        new_experts.append(probe(runner, expert=len(runner.model.method.tasks) - 1))
-                return report
-
-            with (
-                patch.object(Snapshots, "save", save_and_copy),
-                patch.object(runner.model.method, "end_task", end_and_probe),
-            ):
-                results = runner.train()
+            runner.on_snapshot, runner.on_task_learned = copy_if_last_task, probe_new_expert
+            results = runner.train()
         changed = [name for name, weight in weights.items() if not weight.equal(before[name])]
         return _Unbroken(runner, results, changed, probe(runner), new_experts)
 
     def learns(self) -> None:
         """learns the first task, and the later ones"""
         results = self.unbroken.results
-        first_scores = [next(row[t] for row in results["matrix"] if len(row) > t) for t in range(len(results["tasks"]))]
-        first, *later = (after - before for after, before in zip(first_scores, results["zero_shot"], strict=True))
+        first_scores = [next(row[t] for row in results.matrix if len(row) > t) for t in range(len(results.tasks))]
+        first, *later = (after - before for after, before in zip(first_scores, results.zero_shot, strict=True))
         _require(min(first, fmean(later)) >= LEAST_GAIN, f"it gains {first} points on the first task and {later} later")
 
     def frozen_backbone(self) -> None:
@@ -97,22 +85,22 @@ class Case:
     def checkpoint(self) -> None:
         """gives the same answers from its checkpoint"""
         wanted, config = self.unbroken.probe, self.config("restored")
-        with commands.training_runner(config, commands.training_data(config)) as runner:
+        with driver.training_runner(config, driver.training_data(config)) as runner:
             runner.model.restore(Checkpoint.find(self.folder / "unbroken"))
             _require(probe(runner).matches(wanted), "it answers otherwise; is all of its state in export_state?")
 
     def resume(self) -> None:
         """resumes in mid-task to the same weights and state, without the old tasks' shards"""
         unbroken, config = self.unbroken, self.config("stopped", "run.feature_cache_gb=0")
-        benchmark = commands.training_data(config)
-        for task in (task for lesson in unbroken.runner.lessons[:-1] for task in lesson):
+        benchmark = driver.training_data(config)
+        for task in (task for tasks in unbroken.runner.task_sets[:-1] for task in tasks):
             shutil.rmtree(benchmark.splits["train"][task].folder)
-        with commands.training_runner(config, benchmark) as runner:
+        with driver.training_runner(config, benchmark) as runner:
             results = runner.train()
-            _require(results["matrix"] == unbroken.results["matrix"], "it ends with other accuracies")
+            _require(results.matrix == unbroken.results.matrix, "it ends with other accuracies")
             same = runner.model.learned_sha256() == unbroken.runner.model.learned_sha256()
             _require(same, "it ends with other weights or state; is all of its state in export_state?")
-        mine, wanted = (json.dumps(r["training"][-1] | {"seconds": 0}) for r in (results, unbroken.results))
+        mine, wanted = (r.training[-1].model_dump_json(exclude={"seconds"}) for r in (results, unbroken.results))
         _require(mine == wanted, "it reports other figures for the task; is all of its state in export_state?")
 
     def two_ranks(self) -> None:
@@ -138,7 +126,8 @@ class Case:
         if now:
             batch = all_questions(runner)
             routed = {
-                r.id: now[to].answers[r.id] for r, to in zip(batch.records, method.route(batch.questions), strict=True)
+                r.id: now[to].answers[r.id]
+                for r, to in zip(batch.records, as_experts(method).route(batch.questions), strict=True)
             }
             _require(
                 routed == self.unbroken.probe.answers, "`answer` is not `answer_as` of the expert that `route` names"

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import isclose
-from typing import Any
-from unittest.mock import patch
 
-from lavis_cl.backbones.base import Generation
 from lavis_cl.methods.base import Batch
-from lavis_cl.runners.continual import RunnerContinual
+from lavis_cl.runners.continual import ContinualRunner
+from lavis_cl.runners.scoring import predict
 
 
 @dataclass
@@ -24,9 +22,9 @@ class Probe:
         return all(isclose(a, b, abs_tol=1e-4) for a, b in zip(self.log_probs, other.log_probs, strict=True))
 
 
-def all_questions(runner: RunnerContinual) -> Batch:
+def all_questions(runner: ContinualRunner) -> Batch:
     """The test questions of all tasks, in one batch."""
-    parts = runner.datasets.splits["test"].values()
+    parts = runner.benchmark.splits["test"].values()
     first, *others = (next(runner.sources["eval"].load(part.images, [part.records])) for part in parts)
     return sum(others, first)
 
@@ -35,18 +33,7 @@ def relabelled(batch: Batch, task: str) -> Batch:
     return Batch(batch.features, [replace(record, task=task, answers=("",)) for record in batch.records])
 
 
-def probe(runner: RunnerContinual, batches: Sequence[Batch] = (), expert: int | None = None) -> Probe:
-    backbone, generate = runner.model.backbone, runner.model.backbone.generate
-    generated: list[Generation] = []
-
-    def recording(*arguments: Any, **keywords: Any) -> list[Generation]:
-        generated.extend(found := generate(*arguments, **keywords))
-        return found
-
-    def write(*arguments: Any, **keywords: Any) -> list[str]:
-        return [one.text for one in recording(*arguments, **keywords)]
-
-    with patch.multiple(backbone, generate=recording, write=write):
-        asked = batches or [all_questions(runner)]
-        lines = [p for batch in asked for p in runner.task.valid_step(runner.model, batch, expert)]
+def probe(runner: ContinualRunner, batches: Sequence[Batch] = (), expert: int | None = None) -> Probe:
+    with runner.model.backbone.recording() as generated:
+        lines = [p for batch in batches or [all_questions(runner)] for p in predict(runner.model, batch, expert)]
     return Probe({p.id: (p.prediction, p.expert) for p in lines}, sorted(one.log_prob for one in generated))

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from lavis.common.dist_utils import is_main_process
 
 from lavis_cl.contract.probe import probe
 from lavis_cl.errors import UserError
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
-from lavis_cl.runners.devices import gather, process_group
+from lavis_cl.ranks import gather, is_first_process
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
+from lavis_cl.runners.process_group import process_group
 
 SECONDS_PER_JOB = 120
 
@@ -56,8 +56,8 @@ def outcome(job: Job) -> str:
 
 
 def _train(job: Job) -> str:
-    config = ContinualConfig(job.project, ["run.max_epoch=1", *job.options, f"run.output_dir={job.folder}"])
-    with commands.training_runner(config, commands.training_data(config)) as runner:
+    config = Experiment(job.project, ["run.max_epoch=1", *job.options, f"run.output_dir={job.folder}"])
+    with driver.training_runner(config, driver.training_data(config)) as runner:
         try:
             runner.train()  # which compares the ranks' weights and state after every task
         except UserError as error:
@@ -70,5 +70,5 @@ if __name__ == "__main__":
     with process_group(torch.device("cpu")):
         for one in (Job(*fields) for fields in json.loads(sys.argv[1])):
             fault = _train(one)
-            if is_main_process():
+            if is_first_process():
                 one.outcome_file.write_text(fault)

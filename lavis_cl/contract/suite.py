@@ -1,4 +1,4 @@
-"""Every check on both backbones, as lines for the terminal."""
+"""Every check on each backbone, as lines for the terminal."""
 
 import logging
 import tempfile

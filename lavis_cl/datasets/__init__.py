@@ -1,6 +1,1 @@
-"""Users' files -> records -> tasks -> webdataset shards. Importing this registers the builders."""
-
-from lavis_cl.datasets import custom, uco_gqa, uco_vqa, vqacl
-from lavis_cl.datasets.scenes import builder
-
-__all__ = ["builder", "custom", "uco_gqa", "uco_vqa", "vqacl"]
+"""From users' files to records, and from those to a benchmark's tasks in webdataset shards."""

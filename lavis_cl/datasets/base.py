@@ -9,13 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-from lavis.common.registry import registry
-from lavis.datasets.builders import dataset_zoo
-from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder
-
+from lavis_cl.config.paths import user_path
+from lavis_cl.config.settings import parse_settings
 from lavis_cl.datasets import selection
 from lavis_cl.datasets.fit import misfits
-from lavis_cl.datasets.for_lavis import ScoredQuestions, TrainingQuestions
 from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.limits import check_record
 from lavis_cl.datasets.readers.cells import task_key
@@ -26,18 +23,17 @@ from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.files import user_path
-from lavis_cl.metrics.answers import fewest_references, normalize_or_keep
+from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.metrics.disjoint import Styles, styles_for
 from lavis_cl.metrics.tally import COMPOSITIONAL
-from lavis_cl.settings import parse_settings
+from lavis_cl.storage.results import BenchmarkInfo, Checksums
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Benchmark:
-    about: dict[str, Any]  # for the results
+    info: BenchmarkInfo
     tasks: list[str]  # in training order
     scorer: str
     compositional_scorers: dict[str, str]
@@ -45,8 +41,15 @@ class Benchmark:
     cache_dir: Path
     unlabelled: Sequence[Sample] = ()
 
+    @property
+    def checksums(self) -> Checksums:
+        return {
+            split: {task: shards.manifest["content_sha256"] for task, shards in by_task.items()}
+            for split, by_task in self.splits.items()
+        }
 
-class ContinualBuilder(BaseDatasetBuilder, ABC):
+
+class ContinualBuilder(ABC):
     """A subclass names its tasks, yields its records and sets `images`."""
 
     NAME: ClassVar[str]
@@ -58,15 +61,16 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
 
     images: ImageSource
 
-    def __init__(self, cfg: Any = None, key: str | None = None, learned: Sequence[str] = ()) -> None:
-        """`learned` are the tasks of a checkpoint that is to be scored."""
-        super().__init__(cfg)
+    def __init__(
+        self, section: Any = None, key: str | None = None, learned: Sequence[str] = (), first_release: bool = False
+    ) -> None:
+        """`section` holds its settings. `learned` are the tasks of a checkpoint that is to be scored."""
         self.learned = learned
         self.scoring_only = bool(learned)  # the training files may then be absent
         self.key = key or f"datasets.{self.NAME}"
-        self.settings: Any = parse_settings(self.Settings, self.config, self.key)
+        self.settings: Any = parse_settings(self.Settings, section or {}, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
-        self.first_release = False  # see `read_as_first_release`
+        self.first_release = first_release  # see `read_as_first_release`
         self._warned: set[str] = set()
         self.locate_sources()
         self.tasks = self._task_order()
@@ -74,11 +78,6 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         self.styles = self._answer_styles()
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
         self.cache_dir = user_path(self.settings.cache_dir or default_cache)
-
-    def __init_subclass__(cls) -> None:
-        if "NAME" in vars(cls):
-            cls.DATASET_CONFIG_DICT = {"default": str(Path(__file__).parents[1] / f"configs/datasets/{cls.NAME}.yaml")}
-            dataset_zoo.dataset_zoo[cls.NAME] = ["default"]  # LAVIS fills it once, when it is imported
 
     @abstractmethod
     def locate_sources(self) -> None:
@@ -193,28 +192,7 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
         requests += [ShardRequest(COMPOSITIONAL, name, test.records, test.images) for name, test in tests.items()]
         built = cached_shards(self.cache_dir, self.NAME, requests, self.settings.images_per_shard)
         scorers = {name: test.scorer for name, test in tests.items()}
-        return Benchmark(self.about(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
-
-    def build_datasets(self) -> dict[str, Any]:
-        """For LAVIS's own tasks and models: by split, with all tasks together. `val` is there if the source has one."""
-        self.build_processors()
-        chosen, splits = self.select(), {}
-        self.check(chosen, ["test"])
-        for split in ("train", "test") if self.held_out else SPLITS:
-            if by_id := {r.id: r for task in self.tasks for r in chosen.records.get((split, task), ())}:
-                splits[split] = list(by_id.values())
-        train = splits.pop("train", [])
-        datasets: dict[str, Any] = {"train": TrainingQuestions(train, *self._reading("train"))}
-        for split, records in splits.items():
-            datasets[split] = ScoredQuestions(records, sorted({r.target for r in train}), *self._reading("eval"))
-            if fewest_references(self.scorer) > 1:
-                # LAVIS's evaluator normalises the answer alone, so the other half of this scorer is done for it.
-                clean = normalize_or_keep if self.scorer == "vqa_normalized" else str
-                datasets[split].write_votes(self.cache_dir, clean)
-        return datasets
-
-    def _reading(self, mode: str) -> tuple[ImageSource, Any, Any]:
-        return self.images, self.vis_processors[mode], self.text_processors[mode]
+        return Benchmark(self.info(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
 
     def check(self, chosen: Selection, splits: Sequence[str]) -> None:
         """Refuses what could not be trained on or scored."""
@@ -233,17 +211,21 @@ class ContinualBuilder(BaseDatasetBuilder, ABC):
                     f"{len(short.answers)}; choose another {self.key}.scorer"
                 )
 
-    def about(self, eval_split: str) -> dict[str, Any]:
-        """The `benchmark` entry of the results."""
-        about = {"name": self.NAME, "reconstruction": False, "object_groups": False, "novel_composition": None}
-        about |= self.describe()
+    def info(self, eval_split: str) -> BenchmarkInfo:
+        """What the results say of the benchmark."""
+        described = self.describe()
         if self.styles:
-            note = f"{about['note']} Answers are disjoint between tasks, by our reconstruction of UCo-VQA's rewriting."
-            about |= {"note": note, "reconstruction": True}
+            described["note"] += " Answers are disjoint between tasks, by our reconstruction of UCo-VQA's rewriting."
+            described["reconstruction"] = True
         if eval_split == "train":
-            about["note"] = f"{about['note']} Scored on the TRAINING questions, which says little about new ones."
-        held_out = self.held_out if eval_split == "val" else 0.0
-        return about | {"disjoint_answers": self.styles, "conditions": self.conditions(), "held_out": held_out}
+            described["note"] += " Scored on the TRAINING questions, which says little about new ones."
+        return BenchmarkInfo(
+            name=self.NAME,
+            disjoint_answers=self.styles,
+            conditions=self.conditions(),
+            held_out=self.held_out if eval_split == "val" else 0.0,
+            **described,
+        )
 
     def _task_order(self) -> list[str]:
         order, known = self.settings.task_order, self.all_tasks()
@@ -321,10 +303,3 @@ class FolderBuilder(ContinualBuilder):
     def need_for(self, split: str, *names: str, **advice: str) -> Path | None:
         """`need`, except that scoring does without the training files."""
         return self.find(*names) if split == "train" and self.scoring_only else self.need(*names, **advice)
-
-
-def continual_builders() -> dict[str, type[ContinualBuilder]]:
-    """Those in LAVIS's registry that are ours."""
-    return {
-        name: cls for name, cls in registry.mapping["builder_name_mapping"].items() if issubclass(cls, ContinualBuilder)
-    }

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from lavis.common.registry import registry
-
+from lavis_cl.config.roles import FREE, RECORDED
 from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.copies import count_leaks
 from lavis_cl.datasets.readers.cells import as_typed, task_key
@@ -19,22 +18,22 @@ from lavis_cl.datasets.settings import HoldOutSettings
 from lavis_cl.datasets.split_files import USUAL_NAMES, files_named, look_alikes, split_file
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import fewest_references
+from lavis_cl.storage.results import BenchmarkInfo
 
 
 @dataclass
 class CustomSettings(HoldOutSettings):
-    images: str = "."  # beside each file
-    train_file: str | None = None  # once this or `test_file` is set, only the named files are read
-    val_file: str | None = None
-    test_file: str | None = None
-    train_images: str | None = None  # in place of `images`, for one split
-    val_images: str | None = None
-    test_images: str | None = None
-    task: str | None = None  # of every question, where the files name none
-    ignore_ids: bool | None = None
+    images: Annotated[str, FREE] = "."  # beside each file
+    train_file: Annotated[str | None, FREE] = None  # once this or `test_file` is set, only the named files are read
+    val_file: Annotated[str | None, FREE] = None
+    test_file: Annotated[str | None, FREE] = None
+    train_images: Annotated[str | None, FREE] = None  # in place of `images`, for one split
+    val_images: Annotated[str | None, FREE] = None
+    test_images: Annotated[str | None, FREE] = None
+    task: Annotated[str | None, RECORDED] = None  # of every question, where the files name none
+    ignore_ids: Annotated[bool | None, RECORDED] = None
 
 
-@registry.register_builder("custom")
 class CustomBuilder(FolderBuilder):
     NAME = "custom"
     Settings = CustomSettings
@@ -78,16 +77,16 @@ class CustomBuilder(FolderBuilder):
         leaks = f" {self._leaks} held-out questions also occur in train, with the same image." if self._leaks else ""
         return {"note": f"The user's own files.{leaks}"}
 
-    def about(self, eval_split: str) -> dict[str, Any]:
+    def info(self, eval_split: str) -> BenchmarkInfo:
         """Images are held out by name, which can part a photo from its copy."""
-        about = super().about(eval_split)
-        if about["held_out"]:
+        info = super().info(eval_split)
+        if info.held_out:
             held = [record for record in self._of("train") if is_held_out(record.image, self.held_out)]
             kept = [record for record in self._of("train") if not is_held_out(record.image, self.held_out)]
             if leaks := count_leaks(kept, held, self.images):
                 self.warn(note := f"{leaks} validation questions also occur in train, with a copy of their image.")
-                about["note"] += f" {note}"
-        return about
+                return info.model_copy(update={"note": f"{info.note} {note}"})
+        return info
 
     def default_scorer(self) -> str:
         if (votes := has_votes(self._of("test") or self._of(*SPLITS))) is not None:

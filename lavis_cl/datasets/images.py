@@ -102,3 +102,11 @@ class ImageFolder:
 
     def _error(self, name: str, message: str) -> UserError:
         return UserError(f"{self.first_use[name]}: {message}" if name in self.first_use else message)
+
+
+def thumbnail(data: bytes, name: str) -> bytes:
+    """A small JPEG, for the report."""
+    picture, file = decode_image(data, name), io.BytesIO()
+    picture.thumbnail((192, 192))
+    picture.save(file, "JPEG", quality=90, subsampling=0)
+    return file.getvalue()

@@ -1,32 +1,63 @@
-"""LAVIS's image and text processors, as a configuration names them."""
+"""Image processors, as a configuration names them. The plain resize is our own, and the others are LAVIS's."""
 
 import inspect
-from collections.abc import Mapping
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lavis.common.registry import registry
 from omegaconf import OmegaConf
+from torchvision import transforms
 
+from lavis_cl.config.settings import literal
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.stack import HAS_LAVIS, needs_lavis
+from lavis_cl.storage.checkpoint import Checkpoint
 
 MODES = ("train", "eval")
+RESIZE = "blip_image_eval"
+MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # CLIP's
+
+
+class Resize(transforms.Compose):
+    """To a square, with the very pixels that LAVIS's processor of the name `RESIZE` gives."""
+
+    def __init__(
+        self, image_size: int, mean: Sequence[float] | None = None, std: Sequence[float] | None = None
+    ) -> None:
+        resize = transforms.Resize((image_size, image_size), transforms.InterpolationMode.BICUBIC)
+        super().__init__([resize, transforms.ToTensor(), transforms.Normalize(mean or MEAN, std or STD)])
+
+    @classmethod
+    def from_config(cls, section: Any) -> "Resize":
+        return cls(section.image_size, section.get("mean"), section.get("std"))
+
+
+PROCESSORS: ChainMap[str, Any] = ChainMap({RESIZE: Resize})  # the plugin appends LAVIS's registry
 
 
 def build_processor(section: Mapping[str, Any]) -> Any:
-    return registry.get_processor_class(section["name"]).from_config(OmegaConf.create(dict(section)))
+    return PROCESSORS[section["name"]].from_config(OmegaConf.create(literal(section)))
+
+
+def scoring_processor(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The section of the one that it was scored with."""
+    chosen = checkpoint.metadata.run.dataset_settings["vis_processor"]
+    only_eval = {mode: section for mode, section in chosen.items() if mode == "eval"}
+    return image_processors(only_eval, checkpoint.metadata.model["image_size"], "vis_processor")["eval"]
 
 
 def image_processors(chosen: Mapping[str, Any], image_size: int, key: str) -> dict[str, dict[str, Any]]:
     """The section for each of `MODES`: a plain resize, unless `chosen`, a data set's `key`, names another."""
-    processors: dict[str, Any] = {mode: {"name": "blip_image_eval", "image_size": image_size} for mode in MODES}
+    processors: dict[str, Any] = {mode: {"name": RESIZE, "image_size": image_size} for mode in MODES}
     for mode, changes in chosen.items():
         if mode not in MODES:
             raise unknown("key", mode, MODES, prefix=f"{key}.")
         if not isinstance(changes, dict):
             raise UserError(f"{key}.{mode} is a section; write {key}.{mode}.name={changes}")
         processors[mode] |= changes
-        if (processor := registry.get_processor_class(processors[mode]["name"])) is None:
-            raise unknown("processor", changes["name"], registry.list_processors())
+        if (processor := PROCESSORS.get(str(processors[mode]["name"]))) is None:
+            error = unknown("processor", changes["name"], PROCESSORS)
+            raise error if HAS_LAVIS else UserError(f"{error} ({needs_lavis('any other')})")
         known = ["name", *inspect.signature(processor).parameters]
         if "image_size" not in known:
             raise UserError(f"{key}.{mode}.name: '{processors[mode]['name']}' is not an image processor")

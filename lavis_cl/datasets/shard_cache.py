@@ -12,7 +12,7 @@ from filelock import FileLock
 from lavis_cl.datasets.images import ImageSource
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import FORMAT_VERSION, ShardSet, write_shards
-from lavis_cl.files import remove_leftovers
+from lavis_cl.storage.files import remove_leftovers
 
 
 class ShardRequest(NamedTuple):
@@ -36,8 +36,8 @@ def cached_shards(
             with FileLock(folder.parent / ".lock"):
                 if not folder.exists():
                     remove_leftovers(folder.parent)
-                    about = {"benchmark": benchmark, "split": split, "task": task, "inputs_sha256": inputs}
-                    write_shards(folder, records, images.read, images_per_shard, **about)
+                    origin = {"benchmark": benchmark, "split": split, "task": task, "inputs_sha256": inputs}
+                    write_shards(folder, records, images.read, images_per_shard, **origin)
         built.setdefault(split, {})[task] = ShardSet(folder)
     return built
 

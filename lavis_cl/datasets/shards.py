@@ -18,8 +18,8 @@ from webdataset import TarWriter
 
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_sealed, replacing, write_sealed
 from lavis_cl.progress import progress
+from lavis_cl.storage.files import read_checksummed, replacing, write_checksummed
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -65,7 +65,9 @@ def write_shards(
                     writer.write({"__key__": f"{index:09d}", extension: data, "json": description})
                     bar.update()
         counts = {"questions": len(records), "images": len(images), "content_sha256": content.hexdigest()}
-        write_sealed(temporary / MANIFEST, {"format_version": FORMAT_VERSION, **manifest, **counts, "shards": shards})
+        write_checksummed(
+            temporary / MANIFEST, {"format_version": FORMAT_VERSION, **manifest, **counts, "shards": shards}
+        )
 
 
 def _describe(image: str, data: bytes, records: Sequence[Record]) -> bytes:
@@ -97,7 +99,7 @@ class ShardSet(Dataset[Record]):
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            self.manifest = read_sealed(folder / MANIFEST, FORMAT_VERSION)
+            self.manifest = read_checksummed(folder / MANIFEST, FORMAT_VERSION)
         except UserError as error:
             raise UserError(f"{error}; delete {folder} and run again to rebuild it") from None
         if not all(re.fullmatch(r"\d+\.tar", name) for name in self.manifest["shards"]):

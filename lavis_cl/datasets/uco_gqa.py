@@ -3,16 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from lavis.common.registry import registry
-
+from lavis_cl.config.roles import FREE, RECORDED
+from lavis_cl.config.settings import one_of
 from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.readers.gqa import read_gqa
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.selection import CompositionalTest, is_held_out
 from lavis_cl.datasets.settings import HoldOutSettings
-from lavis_cl.settings import require_one_of
 
 # task -> GQA's `types.detailed` values. Questions of any other type are in no task.
 _DETAILED_TYPES = {
@@ -39,18 +38,13 @@ _SHIFTED_TEST_NAMES = ("ood_val_tail.json", "ood_testdev_tail.json", "ood_test_t
 
 @dataclass
 class UCoGQASettings(HoldOutSettings):
-    split: str = "standard"
-    train_file: str | None = None
-    val_file: str | None = None
-    test_file: str | None = None
-    no_task_test: bool = True
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_one_of(self, split=["standard", "shifted"])
+    split: Annotated[str, RECORDED, one_of("standard", "shifted")] = "standard"
+    train_file: Annotated[str | None, FREE] = None
+    val_file: Annotated[str | None, FREE] = None
+    test_file: Annotated[str | None, FREE] = None
+    no_task_test: Annotated[bool, RECORDED] = True
 
 
-@registry.register_builder("uco_gqa")
 class UCoGQABuilder(FolderBuilder):
     NAME = "uco_gqa"
     TASKS = tuple(_DETAILED_TYPES)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from lavis.common.registry import registry
-
+from lavis_cl.config.roles import RECORDED
+from lavis_cl.config.settings import one_of, require
 from lavis_cl.datasets.readers import SourceQuestion
 from lavis_cl.datasets.readers.vqa import read_vqa
 from lavis_cl.datasets.records import Record
@@ -13,23 +13,20 @@ from lavis_cl.datasets.settings import HoldOutSettings
 from lavis_cl.datasets.vqa_base import SOURCE_NAMES, VQABuilder, VQASettings
 from lavis_cl.datasets.vqa_types import UCO_TYPES, uco_task
 from lavis_cl.errors import UserError
-from lavis_cl.settings import require, require_one_of
 
 
 @dataclass
 class UCoVQASettings(VQASettings, HoldOutSettings):
-    split: str = "standard"
+    split: Annotated[str, RECORDED, one_of("standard", "shifted")] = "standard"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_one_of(self, source=["auto", *SOURCE_NAMES], split=["standard", "shifted"])
         require(
             self.split == "standard" or not self.coco_gqa_files,
             "coco_gqa_files needs the standard split: VQA-CP v2 trains on Karpathy's test images",
         )
 
 
-@registry.register_builder("uco_vqa")
 class UCoVQABuilder(VQABuilder):
     NAME = "uco_vqa"
     TASKS = tuple(UCO_TYPES)

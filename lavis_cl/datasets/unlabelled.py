@@ -5,12 +5,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import PurePath
 
-from omegaconf import OmegaConf
-
-from lavis_cl.datasets.base import Benchmark, ContinualBuilder, FolderBuilder, continual_builders
+from lavis_cl.datasets.base import Benchmark, ContinualBuilder, FolderBuilder
 from lavis_cl.datasets.readers.gqa import read_coco_ids
 from lavis_cl.datasets.readers.vqa import coco_id
 from lavis_cl.datasets.records import Sample
+from lavis_cl.datasets.registry import BUILDERS
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.uco_gqa import UCoGQABuilder
 from lavis_cl.datasets.vqa_base import VQABuilder
@@ -26,10 +25,9 @@ def unlabelled_source(builder: ContinualBuilder, method: str) -> ContinualBuilde
     key, keys = f"{builder.key}.{UNLABELLED}", dict(builder.settings.unlabelled)
     if not (name := keys.pop("name", None)):
         raise UserError(f"{method} needs a second data set: set {key}.name to a benchmark, and its keys beside that")
-    known = continual_builders()
-    if str(name) not in known:
-        raise unknown(f"{key}.name", name, known)
-    return known[name](OmegaConf.create({"data_type": "images", "max_train_per_task": PER_TASK} | keys), key)
+    if str(name) not in BUILDERS:
+        raise unknown(f"{key}.name", name, BUILDERS)
+    return BUILDERS[name]({"max_train_per_task": PER_TASK} | keys, key, first_release=builder.first_release)
 
 
 def add_unlabelled(benchmark: Benchmark, builder: ContinualBuilder, source: ContinualBuilder) -> None:

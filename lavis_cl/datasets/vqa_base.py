@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
+from lavis_cl.config.roles import FREE, RECORDED
+from lavis_cl.config.settings import one_of
 from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.readers import SourceQuestion, vqa
 from lavis_cl.datasets.readers.gqa import read_coco_ids, read_gqa
@@ -30,12 +32,12 @@ SOURCE_NAMES = {
 
 @dataclass
 class VQASettings(FolderSettings):
-    source: str = "auto"
-    karpathy_split: str = "dataset_coco.json"
-    image_filter: bool = False
-    category_map: str = "ImgId_cate_map.json"
-    coco_gqa_files: list[str] = field(default_factory=list)
-    visual_genome_images: str = "image_data.json"
+    source: Annotated[str, RECORDED, one_of("auto", *SOURCE_NAMES)] = "auto"
+    karpathy_split: Annotated[str, FREE] = "dataset_coco.json"
+    image_filter: Annotated[bool, RECORDED] = False
+    category_map: Annotated[str, FREE] = "ImgId_cate_map.json"
+    coco_gqa_files: Annotated[list[str], FREE] = field(default_factory=list)
+    visual_genome_images: Annotated[str, FREE] = "image_data.json"
 
 
 class VQABuilder(FolderBuilder):

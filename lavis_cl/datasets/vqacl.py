@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from lavis.common.registry import registry
-
+from lavis_cl.config.roles import FREE, RECORDED
+from lavis_cl.config.settings import one_of, require
 from lavis_cl.datasets.readers import SourceQuestion
 from lavis_cl.datasets.readers.vqa import read_partition
 from lavis_cl.datasets.records import Record
@@ -14,7 +14,6 @@ from lavis_cl.datasets.vqa_base import SOURCE_NAMES, VQABuilder, VQASettings
 from lavis_cl.datasets.vqa_types import VQACL_TYPES, vqacl_task
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.tally import COMPOSITIONAL
-from lavis_cl.settings import require, require_one_of
 
 # object group -> COCO category ids
 _GROUPS = {
@@ -32,19 +31,18 @@ _TEST_COUNTS = (5628, 611, 7194, 1100, 2658, 1373, 2192, 1089, 1416, 200)
 
 @dataclass
 class VQACLSettings(VQASettings):
-    image_filter: bool = True
-    partitions: str = "Partition_Q"
-    object_groups: bool = False
-    novel_group: int | None = None
+    source: Annotated[str, RECORDED, one_of("auto", "partitions", *SOURCE_NAMES)] = "auto"
+    image_filter: Annotated[bool, RECORDED] = True
+    partitions: Annotated[str, FREE] = "Partition_Q"
+    object_groups: Annotated[bool, RECORDED] = False
+    novel_group: Annotated[int | None, RECORDED, one_of(*_GROUPS)] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_one_of(self, source=["auto", "partitions", *SOURCE_NAMES], novel_group=[*_GROUPS, None])
         uses_groups = self.object_groups or self.novel_group
         require(self.image_filter or not uses_groups, "image_filter must be true: other images are in no object group")
 
 
-@registry.register_builder("vqacl")
 class VQACLBuilder(VQABuilder):
     NAME = "vqacl"
     TASKS = tuple(VQACL_TYPES)

@@ -8,7 +8,6 @@ from lavis_cl.methods import (  # noqa: F401
     cls_er,
     der,
     dual_moe,
-    dual_moe_plus,
     er,
     ewc,
     gab,
@@ -22,8 +21,23 @@ from lavis_cl.methods import (  # noqa: F401
     vs,
     zaf,
 )
-from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, Step, TaskData
+from lavis_cl.methods.base import Batch, Kept, Loss, Method, Step, TaskData
+from lavis_cl.methods.experts import Answer, Experts
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
 
-__all__ = ["ADAPTER", "Answer", "Batch", "Kept", "Loss", "Method", "Step", "TaskData", "Vanilla", "register_method"]
+DEFAULT_METHOD = "dual_moe"
+
+__all__ = [
+    "ADAPTER",
+    "Answer",
+    "Batch",
+    "Experts",
+    "Kept",
+    "Loss",
+    "Method",
+    "Step",
+    "TaskData",
+    "Vanilla",
+    "register_method",
+]

@@ -16,12 +16,14 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Fused, Generation, TokenLogits
+from lavis_cl.backbones.base import Backbone, Encoded, TokenLogits
 from lavis_cl.backbones.ranking import Ranking, rank
 from lavis_cl.datasets.records import Record, Sample
-from lavis_cl.errors import UserError
+from lavis_cl.methods.experts import EXPERT_HOOKS, Answer, Experts
+from lavis_cl.renamed import also_takes, keep_released_names
 
 T = TypeVar("T")
+_RELEASED_NAMES = {"lessons": "task_sets"}
 AdapterNames = str | Sequence[str] | None  # one adapter, the sum of several, or the bare backbone
 
 
@@ -84,12 +86,6 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Answer:
-    text: str
-    expert: int | None = None  # the index of the task whose expert answered, for methods that route
-
-
-@dataclass(frozen=True)
 class Kept:
     """Bytes that a method keeps of old data."""
 
@@ -142,10 +138,7 @@ class Method(nn.Module, ABC):
     """Its own parameters and buffers, its adapters and `export_state` together make up a checkpoint."""
 
     Settings: ClassVar[type] = NoSettings
-    has_experts: ClassVar[bool] = False  # one per task, which `answer_as` can ask directly
-    # A promise that `answer` is `answer_as` of the expert that `route` names, and that an expert's answers never change
-    # after its task. The runner then reuses them. It is not inherited, since a subclass may well break it.
-    experts_are_final: ClassVar[bool] = False
+    has_experts: ClassVar[bool] = False  # see `Experts`
     needs_unlabelled: ClassVar[bool] = False
     backbone: Backbone
 
@@ -155,10 +148,17 @@ class Method(nn.Module, ABC):
         self.settings = settings
         self.tasks: list[str] = []
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        keep_released_names(cls, _RELEASED_NAMES)
+        # Version 0.1 had the hooks of `Experts` here, so a method may define them without naming that class.
+        if not issubclass(cls, Experts) and (cls.has_experts or any(hasattr(cls, hook) for hook in EXPERT_HOOKS)):
+            cls.__bases__ += (Experts,)
+
     # The hooks
 
-    def lessons(self, tasks: Sequence[str]) -> list[list[str]]:
-        """The tasks, in their order, cut into the groups that are learned at once."""
+    def task_sets(self, tasks: Sequence[str]) -> list[list[str]]:
+        """The tasks, in their order, cut into the sets that are learned at once."""
         return [[task] for task in tasks]
 
     def add_task(self, name: str) -> None:
@@ -194,20 +194,6 @@ class Method(nn.Module, ABC):
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
         """Gets no task label. An answer must not depend on the rest of the batch."""
 
-    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
-        raise NotImplementedError
-
-    def route(self, questions: Sequence[str]) -> list[int]:
-        raise NotImplementedError
-
-    def confidences(self, questions: Sequence[str]) -> Sequence[float | None]:
-        """The router's probability for the expert that `route` names."""
-        return [None] * len(questions)
-
-    def write_as(self, expert: int, features: Tensor) -> list[Generation]:
-        """Has the expert write one question about each image."""
-        raise UserError("this method has no experts that write questions")
-
     def export_state(self) -> dict[str, Any]:
         """The state outside parameters and buffers. Each value is a tensor, or else JSON."""
         return {}
@@ -234,7 +220,7 @@ class Method(nn.Module, ABC):
     def predict(self, adapters: AdapterNames, batch: Batch) -> TokenLogits:
         """The logits of the batch's targets."""
         with self.using(adapters):
-            return self.backbone.decode(self.backbone.fuse_questions(batch.features, batch.questions), batch.targets)
+            return self.backbone.decode(self.backbone.encode_questions(batch.features, batch.questions), batch.targets)
 
     def answer_loss(self, adapters: AdapterNames, batch: Batch) -> Tensor:
         """Cross-entropy of the answers, averaged over each sample's tokens, then over samples."""
@@ -242,20 +228,15 @@ class Method(nn.Module, ABC):
 
     def answer_with(self, adapters: AdapterNames, features: Tensor, questions: Sequence[str]) -> list[str]:
         with self.using(adapters):
-            return self.answer_from(self.backbone.fuse_questions(features, questions))
+            return self.answer_from(self.backbone.encode_questions(features, questions))
 
-    def answer_from(self, fused: Fused) -> list[str]:
+    @also_takes(fused="encoded")
+    def answer_from(self, encoded: Encoded) -> list[str]:
         """Call it inside `using`: on BLIP the decoder has adapters too."""
         decoding = self.backbone.settings.decoding
         if isinstance(decoding, Ranking):
-            return rank(self.backbone, fused, decoding)
-        return self.backbone.write(fused, decoding)
+            return rank(self.backbone, encoded, decoding)
+        return self.backbone.generate_texts(encoded, decoding)
 
-    def answer_routed(self, routes: Sequence[int], features: Tensor, questions: Sequence[str]) -> list[Answer]:
-        """Each question goes to `answer_as` of the expert that `routes` names for it."""
-        answers: dict[int, Answer] = {}
-        for expert in set(routes):
-            rows = [row for row, route in enumerate(routes) if route == expert]
-            texts = self.answer_as(expert, features[rows], [questions[row] for row in rows])
-            answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
-        return [answers[row] for row in range(len(questions))]
+
+keep_released_names(Method, _RELEASED_NAMES)

@@ -10,33 +10,33 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import Backbone
+from lavis_cl.config.roles import ADAPTERS, TRAINING
+from lavis_cl.config.settings import FRACTION, POSITIVE, require
 from lavis_cl.datasets.records import Record
-from lavis_cl.methods.base import Answer, Batch, Loss, Method, TaskData
+from lavis_cl.methods.base import Batch, Loss, Method, TaskData
+from lavis_cl.methods.experts import Experts
 from lavis_cl.methods.registry import register_method
-from lavis_cl.settings import require, require_fraction, require_positive
 
 
 @dataclass
 class CLMoESettings:
-    experts: int = 8
-    rank: int = 64  # of all experts together
-    alpha: float = 128.0
-    dropout: float = 0.05
-    top_k: int = 2  # the experts that count as a task's own
-    gamma: float = 0.7
-    beta: float = 0.5
-    profile_samples: int = 1000
+    experts: Annotated[int, TRAINING, POSITIVE] = 8
+    rank: Annotated[int, TRAINING, POSITIVE] = 64  # of all experts together
+    alpha: Annotated[float, ADAPTERS, POSITIVE] = 128.0
+    dropout: Annotated[float, TRAINING, FRACTION] = 0.05
+    top_k: Annotated[int, TRAINING, POSITIVE] = 2  # the experts that count as a task's own
+    gamma: Annotated[float, TRAINING, FRACTION] = 0.7
+    beta: Annotated[float, TRAINING, FRACTION] = 0.5
+    profile_samples: Annotated[int, TRAINING, POSITIVE] = 1000
 
     def __post_init__(self) -> None:
-        require_positive(self, "experts", "rank", "alpha", "top_k", "profile_samples")
-        require_fraction(self, "dropout", "gamma", "beta")
         require(self.rank % self.experts == 0, "rank must be a multiple of experts")
         require(self.top_k <= self.experts, "top_k must not be above experts")
 
@@ -63,7 +63,8 @@ class _Layer(nn.Module):
 
 
 @register_method("cl_moe")
-class CLMoE(Method):
+class CLMoE(Experts, Method):
+    has_experts = False  # its tasks share the experts, and differ only in their gates
     Settings = CLMoESettings
     settings: CLMoESettings
     profiles: Tensor  # (tasks, layers, experts): the mean gates
@@ -101,9 +102,9 @@ class CLMoE(Method):
                     now.lerp_(old, keep[:, None, None])
         return {}
 
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def route(self, questions: Sequence[str]) -> list[int]:
         distances = (self.backbone.embed_questions(questions)[:, None] - self.anchors).norm(dim=-1)
-        return self.answer_routed(distances.argmin(1).tolist(), features, questions)
+        return distances.argmin(1).tolist()
 
     def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
         with self._adapted(task=expert):
@@ -112,7 +113,7 @@ class CLMoE(Method):
     def _adapted(self, task: int | None = None) -> AbstractContextManager[None]:
         profiles = [None] * len(self.layers) if task is None else list(self.profiles[task])
         branches = zip(self.places, self.layers, profiles, strict=True)
-        return self.backbone.beside({(name, name): partial(layer, profile=w) for name, layer, w in branches})
+        return self.backbone.parallel_adapters({(name, name): partial(layer, profile=w) for name, layer, w in branches})
 
     def _mean_gates(self, batch: Batch) -> list[Tensor]:
         """(layers, experts) per sample. One at a time, or padding would count."""

@@ -7,16 +7,17 @@ of those, the teacher is the average that gives the true answer the higher proba
 import logging
 import random
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import FRACTION, NOT_NEGATIVE, POSITIVE
 from lavis_cl.methods.base import Batch, Loss, Step
 from lavis_cl.methods.parts.losses import squared_error
 from lavis_cl.methods.parts.replay import Replay, ReplaySettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER
-from lavis_cl.settings import require_fraction, require_not_negative, require_positive
 
 PLASTIC, STABLE = "plastic", "stable"
 logger = logging.getLogger(__name__)
@@ -24,17 +25,11 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class CLSERSettings(ReplaySettings):
-    strength: float = 0.1
-    plastic_decay: float = 0.999
-    stable_decay: float = 0.999
-    plastic_rate: float = 0.9  # the chance that a step updates this average
-    stable_rate: float = 0.7
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_not_negative(self, "strength")
-        require_fraction(self, "plastic_decay", "stable_decay", "plastic_rate", "stable_rate")
-        require_positive(self, "stable_rate")
+    strength: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.1
+    plastic_decay: Annotated[float, TRAINING, FRACTION] = 0.999
+    stable_decay: Annotated[float, TRAINING, FRACTION] = 0.999
+    plastic_rate: Annotated[float, TRAINING, FRACTION] = 0.9  # the chance that a step updates this average
+    stable_rate: Annotated[float, TRAINING, FRACTION, POSITIVE] = 0.7
 
 
 @register_method("cls_er")

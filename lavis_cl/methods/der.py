@@ -7,39 +7,34 @@ A reservoir keeps each sample with the logits that the model gave it when it wen
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from lavis_cl.backbones.base import TokenLogits
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE
 from lavis_cl.methods.base import Batch, Loss, Step
 from lavis_cl.methods.parts.losses import squared_error
 from lavis_cl.methods.parts.replay import Replay, ReplaySettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER
-from lavis_cl.settings import require_not_negative, require_positive
 
 
 @dataclass
 class DERSettings(ReplaySettings):
-    alpha: float = 0.3
-    top_k: int | None = None  # logits stored per position; by default the whole vocabulary's
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_not_negative(self, "alpha")
-        require_positive(self, "top_k")
+    alpha: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.3
+    top_k: Annotated[int | None, TRAINING, POSITIVE] = (
+        None  # logits stored per position; by default the whole vocabulary's
+    )
 
 
 @dataclass
 class DERPlusPlusSettings(DERSettings):
-    alpha: float = 0.1
-    beta: float = 0.5
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_not_negative(self, "beta")
+    alpha: Annotated[float, TRAINING] = 0.1
+    beta: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.5
 
 
 @register_method("der")
@@ -73,8 +68,8 @@ class DER(Replay):
         rows = [item.tensors | {"mask": torch.ones_like(item.tensors["targets"])} for item in items]
         stored = {name: pad_sequence([row[name] for row in rows], True).to(self.backbone.device) for name in rows[0]}
         with self.using(ADAPTER):
-            fused = self.backbone.fuse_questions(old.features, old.questions)
-            logits = self.backbone.decode_tokens(fused, stored["targets"], stored["mask"]).logits
+            encoded = self.backbone.encode_questions(old.features, old.questions)
+            logits = self.backbone.decode_tokens(encoded, stored["targets"], stored["mask"]).logits
         if "indices" in stored:
             logits = logits.gather(-1, stored["indices"].long())
         return squared_error(stored["logits"], logits, stored["mask"])

@@ -7,22 +7,24 @@ the new expert. docs/methods.md lists what the paper leaves open and how it is s
 import logging
 import random
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle, islice
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Decoding, Exercise, Generation
+from lavis_cl.backbones.base import AdapterBatch, Backbone, Decoding, Generation
+from lavis_cl.config.roles import ADAPTERS, TRAINING
+from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.datasets.records import Record
-from lavis_cl.methods.base import Answer, Batch, Kept, Loss, Method, TaskData, text_bytes
+from lavis_cl.methods.base import Batch, Kept, Loss, Method, TaskData, text_bytes
+from lavis_cl.methods.experts import ExpertAdapter, Experts
 from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
 from lavis_cl.methods.parts.ridge import RidgeRouter
 from lavis_cl.methods.parts.router import LstmRouter
-from lavis_cl.methods.registry import register_method
-from lavis_cl.settings import require, require_one_of, require_positive
+from lavis_cl.methods.registry import register_method, register_preset
 
 VQG_PROMPT = "Generate a {task} question for the image where the possible answers are {answers}"
 logger = logging.getLogger(__name__)
@@ -35,28 +37,24 @@ class QuestionDecoding(Decoding):
 
 @dataclass
 class DualMoESettings:
-    fusion: bool = True
-    fusion_percentile: float = 90.0
-    fusion_max_images: int | None = None
-    questions_per_expert: int | None = None
-    question_decoding: QuestionDecoding = field(default_factory=QuestionDecoding)
-    question_lr_scale: float = 1.0
-    answer_table_size: int = 100
-    router: str = "lstm"
-    ridge_penalty: float = 0.01
-    ridge_temperature: float = 0.1
-    router_width: int = 128
-    router_steps: int = 500
-    router_lr: float = 3e-3
-    router_splice: int = 0
+    fusion: Annotated[bool, TRAINING] = True
+    fusion_percentile: Annotated[float, TRAINING] = 90.0
+    fusion_max_images: Annotated[int | None, TRAINING, POSITIVE] = None
+    questions_per_expert: Annotated[int | None, TRAINING, POSITIVE] = None
+    question_decoding: Annotated[QuestionDecoding, TRAINING] = field(default_factory=QuestionDecoding)
+    question_lr_scale: Annotated[float, TRAINING, POSITIVE] = 1.0
+    answer_table_size: Annotated[int, TRAINING, POSITIVE] = 100
+    router: Annotated[str, ADAPTERS, one_of("lstm", "ridge")] = "lstm"
+    ridge_penalty: Annotated[float, TRAINING] = 0.01
+    ridge_temperature: Annotated[float, TRAINING, POSITIVE] = 0.1
+    router_width: Annotated[int, TRAINING, POSITIVE] = 128
+    router_steps: Annotated[int, TRAINING, POSITIVE] = 500
+    router_lr: Annotated[float, TRAINING, POSITIVE] = 3e-3
+    router_splice: Annotated[int, TRAINING, NOT_NEGATIVE] = 0
 
     def __post_init__(self) -> None:
         require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
-        require_positive(self, "fusion_max_images", "questions_per_expert", "question_lr_scale", "answer_table_size")
-        require_positive(self, "router_width", "router_steps", "router_lr", "ridge_temperature")
         require(self.ridge_penalty >= 1e-6, "ridge_penalty must be at least 1e-6, or rounding can leave no solution")
-        require_one_of(self, router=["lstm", "ridge"])
-        require(self.router_splice >= 0, "router_splice must not be negative")
 
 
 def vqa(expert: int) -> str:
@@ -68,10 +66,10 @@ def vqg(expert: int) -> str:
 
 
 @register_method("dual_moe")
-class DualMoE(Method):
+class DualMoE(Experts, Method):
     Settings = DualMoESettings
     settings: DualMoESettings
-    has_experts = experts_are_final = True
+    experts_are_final = True
 
     def __init__(self, backbone: Backbone, settings: DualMoESettings) -> None:
         super().__init__(backbone, settings)
@@ -121,14 +119,14 @@ class DualMoE(Method):
 
     def loss(self, batch: Batch) -> Loss:
         prompts = [*map(self.backbone.prompt, batch.questions)]
-        exercises = [Exercise(vqa(self.newest), batch.features, prompts, batch.targets)]
+        batches = [AdapterBatch(vqa(self.newest), batch.features, prompts, batch.targets)]
         if real := batch[[row for row, record in enumerate(batch.records) if not record.generated]]:
             prompts = self._writing_prompts(self.newest, [record.ranked_answers()[:3] for record in real.records])
             targets = self._cleaned(real.questions)
             if not self.backbone.writes_question_marks:
                 targets = [target.replace("?", "") for target in targets]
-            exercises.append(Exercise(vqg(self.newest), real.features, prompts, targets))
-        answers, *questions = self.backbone.decode_each(exercises)
+            batches.append(AdapterBatch(vqg(self.newest), real.features, prompts, targets))
+        answers, *questions = self.backbone.decode_each(batches)
         loss = Loss(answer=batch.cross_entropy(answers).mean())
         # Fused samples count as 0. A mean over the real ones would vary with how ranks share out a step.
         return loss + Loss(question=questions[0].cross_entropy().sum() / len(batch)) if real else loss
@@ -140,9 +138,6 @@ class DualMoE(Method):
         if isinstance(self.router, RidgeRouter):
             self.router.learn(self._cleaned(record.question for record in task.records))
         return self._report
-
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
-        return self.answer_routed(self.route(questions), features, questions)
 
     def route(self, questions: Sequence[str]) -> list[int]:
         return self.router.route(self._cleaned(questions))
@@ -158,8 +153,17 @@ class DualMoE(Method):
         table = self.answer_tables[expert]
         drawn = random.choices(list(table), weights=list(table.values()), k=len(features))
         with self.backbone.adapters.use(vqg(expert)):
-            fused = self.backbone.fuse(features, self._writing_prompts(expert, [[answer] for answer in drawn]))
-            return self.backbone.generate(fused, self.settings.question_decoding)
+            encoded = self.backbone.encode_prompts(
+                features, self._writing_prompts(expert, [[answer] for answer in drawn])
+            )
+            return self.backbone.generate(encoded, self.settings.question_decoding)
+
+    @classmethod
+    def expert_adapter(cls, expert: int, writes: bool, model: Mapping[str, Any]) -> ExpertAdapter:
+        if writes:
+            decoding = model["method"]["question_decoding"]
+            return ExpertAdapter(vqg(expert), VQG_PROMPT, decoding, is_whole=cls.write_as is DualMoE.write_as)
+        return ExpertAdapter(vqa(expert), model["prompt"], model["decoding"], cls.answer_as is DualMoE.answer_as)
 
     def export_state(self) -> dict[str, Any]:
         return {"answer_tables": self.answer_tables} | self._router_sums()
@@ -209,3 +213,7 @@ class DualMoE(Method):
         answer = partial(self.answer_as, expert)
         texts = task.map(lambda batch: answer(batch.features, batch.questions), asked, f"answering {name} questions")
         return [replace(record, answers=(text,)) for record, text in zip(asked, texts, strict=True) if text]
+
+
+# With what won on validation data among our additions. See docs/results.md.
+register_preset("dual_moe_plus", of="dual_moe", router="ridge")

@@ -6,8 +6,9 @@ it is filled step by step, and L is the mean CE of both batches together.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
+from lavis_cl.config.roles import TRAINING
 from lavis_cl.methods.base import Batch, Loss, Step, TaskData
 from lavis_cl.methods.parts.replay import Replay, ReplaySettings
 from lavis_cl.methods.registry import register_method
@@ -16,8 +17,10 @@ from lavis_cl.methods.vanilla import ADAPTER
 
 @dataclass
 class ERSettings(ReplaySettings):
-    reservoir: bool = False
-    separate_updates: bool = False  # one on the current batch and then one on the replayed, as in VQACL
+    reservoir: Annotated[bool, TRAINING] = False
+    separate_updates: Annotated[bool, TRAINING] = (
+        False  # one on the current batch and then one on the replayed, as in VQACL
+    )
 
 
 @register_method("er")

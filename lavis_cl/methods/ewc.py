@@ -5,9 +5,11 @@ Squaring a batch's mean gradient instead, as GaB's port does, would tie the stre
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 from torch import Tensor
 
+from lavis_cl.config.roles import TRAINING
 from lavis_cl.methods.base import Batch
 from lavis_cl.methods.parts.importance import Anchored, ImportanceSettings
 from lavis_cl.methods.registry import register_method
@@ -16,7 +18,7 @@ from lavis_cl.methods.vanilla import ADAPTER
 
 @dataclass
 class EWCSettings(ImportanceSettings):
-    strength: float = 100.0
+    strength: Annotated[float, TRAINING] = 100.0
 
 
 @register_method("ewc")

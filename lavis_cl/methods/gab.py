@@ -11,12 +11,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import zip_longest
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from torch import nn
 
-from lavis_cl.backbones.base import Backbone, Decoding, Fused, TokenLogits
+from lavis_cl.backbones.base import Backbone, Decoding, Encoded, TokenLogits
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import POSITIVE, one_of
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch, Kept, Loss, TaskData
 from lavis_cl.methods.parts.balancing import Embedder, Labeller, classify, cluster
@@ -24,7 +26,6 @@ from lavis_cl.methods.parts.fusion import EXAMPLES, describe
 from lavis_cl.methods.parts.replay import ReplaySettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
-from lavis_cl.settings import require_one_of, require_positive
 
 PAIR_TOKENS, LABELLER_QUESTIONS, SHARE_QUESTIONS = 40, 20_000, 5000
 logger = logging.getLogger(__name__)
@@ -34,11 +35,7 @@ logger = logging.getLogger(__name__)
 class PairDecoding(Decoding):
     num_beams: int = 1
     max_new_tokens: int = 25
-    repetition_penalty: float = 1.2
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "repetition_penalty")
+    repetition_penalty: Annotated[float, POSITIVE] = 1.2
 
     def options(self) -> dict[str, Any]:
         return super().options() | {"repetition_penalty": self.repetition_penalty}
@@ -46,18 +43,13 @@ class PairDecoding(Decoding):
 
 @dataclass
 class GaBSettings(ReplaySettings):
-    replay_ratio: float = 0.375  # 30 generated samples to 80 real ones
-    balancing: str = "clustering"
-    clusters: int = 7
-    embedder: str | None = None
-    max_images: int = 20_000
-    pair_decoding: PairDecoding = field(default_factory=PairDecoding)
-    generator_lr_scale: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_one_of(self, balancing=["clustering", "classifier"])
-        require_positive(self, "clusters", "max_images", "generator_lr_scale")
+    replay_ratio: Annotated[float, TRAINING] = 0.375  # 30 generated samples to 80 real ones
+    balancing: Annotated[str, TRAINING, one_of("clustering", "classifier")] = "clustering"
+    clusters: Annotated[int, TRAINING, POSITIVE] = 7
+    embedder: Annotated[str | None, TRAINING] = None
+    max_images: Annotated[int, TRAINING, POSITIVE] = 20_000
+    pair_decoding: Annotated[PairDecoding, TRAINING] = field(default_factory=PairDecoding)
+    generator_lr_scale: Annotated[float, TRAINING, POSITIVE] = 1.0
 
 
 @register_method("gab")
@@ -125,8 +117,8 @@ class GaB(Vanilla):
     def kept(self) -> Kept:
         return Kept(statistics=sum(tensor.nbytes for one in self.labellers for tensor in one.tensors.values()))
 
-    def _look(self, batch: Batch) -> Fused:
-        return self.backbone.fuse(batch.features, [""] * len(batch))
+    def _look(self, batch: Batch) -> Encoded:
+        return self.backbone.encode_prompts(batch.features, [""] * len(batch))
 
     def _describe(self, records: Sequence[Record]) -> None:
         """Takes the new task's statistics."""
@@ -142,7 +134,7 @@ class GaB(Vanilla):
 
     def _write(self, old: int, batch: Batch) -> list[str]:
         with self.using(self.generator(old)):
-            return self.backbone.write(self._look(batch), self.settings.pair_decoding)
+            return self.backbone.generate_texts(self._look(batch), self.settings.pair_decoding)
 
     def _generate(self, old: int, images: Sequence[Record]) -> list[Record]:
         name, pairs = self.tasks[old], []

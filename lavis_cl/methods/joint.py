@@ -8,5 +8,5 @@ from lavis_cl.methods.vanilla import Vanilla
 
 @register_method("joint")
 class Joint(Vanilla):
-    def lessons(self, tasks: Sequence[str]) -> list[list[str]]:
+    def task_sets(self, tasks: Sequence[str]) -> list[list[str]]:
         return [list(tasks)]

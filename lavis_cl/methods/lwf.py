@@ -5,27 +5,25 @@ L = CE + strength * KL(previous adapter || current adapter), both on the current
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch, Loss, TaskData
 from lavis_cl.methods.parts.losses import distillation
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
-from lavis_cl.settings import require_not_negative, require_positive
 
 PREVIOUS = "previous"
 
 
 @dataclass
 class LwFSettings:
-    strength: float = 1.0
-    temperature: float = 2.0
-
-    def __post_init__(self) -> None:
-        require_not_negative(self, "strength")
-        require_positive(self, "temperature")
+    strength: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
+    temperature: Annotated[float, TRAINING, POSITIVE] = 2.0
 
 
 @register_method("lwf")

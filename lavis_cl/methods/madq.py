@@ -10,45 +10,37 @@ With q' an old question, and the moving average as the teacher:
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lavis_cl.backbones.adapters import blend
-from lavis_cl.backbones.base import Backbone, Fused
+from lavis_cl.backbones.base import Backbone, Encoded
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch, Kept, Loss, TaskData, text_bytes
 from lavis_cl.methods.parts.losses import SELF_LABELLING, distillation, kl_divergence
 from lavis_cl.methods.parts.momentum import AVERAGE, Averaged, MomentumSettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER
-from lavis_cl.settings import require_not_negative, require_positive
 
 FROZEN = "frozen"
 
 
 @dataclass
 class MaDQStarSettings(MomentumSettings):
-    questions_per_task: int = 400
-    frozen_teacher: bool = False  # the average as it stood when the task began
-    apd_weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "questions_per_task")
-        require_not_negative(self, "apd_weight")
+    questions_per_task: Annotated[int, TRAINING, POSITIVE] = 400
+    frozen_teacher: Annotated[bool, TRAINING] = False  # the average as it stood when the task began
+    apd_weight: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
 
 
 @dataclass
 class MaDQSettings(MaDQStarSettings):
-    iqm_weight: float = 1.0
-    mcd_weight: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_not_negative(self, "iqm_weight", "mcd_weight")
+    iqm_weight: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
+    mcd_weight: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
 
 
 @register_method("madq_star")
@@ -72,15 +64,15 @@ class MaDQStar(Averaged):
             return super().loss(batch)
         old = random.choices(self.questions, k=len(batch))
         with torch.no_grad(), self.using(self.teacher):
-            teachers_old = self.backbone.fuse_questions(batch.features, old)
-            taught = self.backbone.search(teachers_old, SELF_LABELLING)
+            teachers_old = self.backbone.encode_questions(batch.features, old)
+            taught = self.backbone.generate_logits(teachers_old, SELF_LABELLING)
         with self.using(ADAPTER):
-            pairs = [self.backbone.fuse_questions(batch.features, questions) for questions in (batch.questions, old)]
+            pairs = [self.backbone.encode_questions(batch.features, questions) for questions in (batch.questions, old)]
             answer = batch.cross_entropy(self.backbone.decode(pairs[0], batch.targets)).mean()
             apd = distillation(taught, self.backbone.decode_tokens(pairs[1], taught.targets, taught.mask))
         return Loss(answer=answer, apd=self.settings.apd_weight * apd) + self.matching_loss(batch, pairs, teachers_old)
 
-    def matching_loss(self, batch: Batch, pairs: list[Fused], teachers_old: Fused) -> Loss:
+    def matching_loss(self, batch: Batch, pairs: list[Encoded], teachers_old: Encoded) -> Loss:
         return Loss()
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
@@ -123,19 +115,19 @@ class MaDQ(MaDQStar):
             self.trained_heads.add(ADAPTER)
         return super().begin_task(task)
 
-    def matching_loss(self, batch: Batch, pairs: list[Fused], teachers_old: Fused) -> Loss:
+    def matching_loss(self, batch: Batch, pairs: list[Encoded], teachers_old: Encoded) -> Loss:
         logits = self._match(ADAPTER, pairs)
         labels = torch.tensor([1, 0], device=logits.device).repeat_interleave(len(batch))
         loss = Loss(iqm=self.settings.iqm_weight * F.cross_entropy(logits, labels))
         if self.teacher not in self.trained_heads:
             return loss
         with torch.no_grad(), self.using(self.teacher):
-            teachers_true = self.backbone.fuse_questions(batch.features, batch.questions)
+            teachers_true = self.backbone.encode_questions(batch.features, batch.questions)
             taught = self._match(self.teacher, [teachers_true, teachers_old])
         return loss + Loss(mcd=self.settings.mcd_weight * kl_divergence(taught, logits).mean())
 
-    def _match(self, head: str, pairs: list[Fused]) -> Tensor:
-        return self.heads[head](torch.cat([fused.pooled() for fused in pairs])).float()
+    def _match(self, head: str, pairs: list[Encoded]) -> Tensor:
+        return self.heads[head](torch.cat([encoded.pooled() for encoded in pairs])).float()
 
     def export_state(self) -> dict[str, Any]:
         return super().export_state() | {"trained_heads": sorted(self.trained_heads)}

@@ -6,31 +6,30 @@ Bottleneck adapters stand beside each feed-forward module. A router reads the bl
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import Backbone
+from lavis_cl.config.roles import ADAPTERS, TRAINING
+from lavis_cl.config.settings import FRACTION, POSITIVE, require
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Loss, Method, Step, TaskData
 from lavis_cl.methods.registry import register_method
-from lavis_cl.settings import require, require_fraction, require_positive
 
 
 @dataclass
 class MoEAdaptersSettings:
-    experts: int = 14
-    top_k: int = 4
-    width: int = 64
-    scale: float = 0.1
-    dropout: float = 0.1
-    freeze_top: int = 0  # per block, this many of a task's most chosen experts are frozen for good
+    experts: Annotated[int, TRAINING, POSITIVE] = 14
+    top_k: Annotated[int, TRAINING, POSITIVE] = 4
+    width: Annotated[int, TRAINING, POSITIVE] = 64
+    scale: Annotated[float, ADAPTERS, POSITIVE] = 0.1
+    dropout: Annotated[float, TRAINING, FRACTION] = 0.1
+    freeze_top: Annotated[int, TRAINING] = 0  # per block, this many of a task's most chosen experts are frozen for good
 
     def __post_init__(self) -> None:
-        require_positive(self, "experts", "top_k", "width", "scale")
-        require_fraction(self, "dropout")
         require(self.top_k <= self.experts, "top_k must not be above experts")
         require(0 <= self.freeze_top <= self.experts, "freeze_top must be from 0 to experts")
 
@@ -114,4 +113,4 @@ class MoEAdapters(Method):
         self.usage = state["usage"]
 
     def _adapted(self) -> AbstractContextManager[None]:
-        return self.backbone.beside(dict(zip(self.places, self.blocks, strict=True)))
+        return self.backbone.parallel_adapters(dict(zip(self.places, self.blocks, strict=True)))

@@ -1,23 +1,24 @@
 """The method of VQACL (Zhang et al., CVPR 2023): replay, with prototypes as sample-invariant features.
 
-A table holds a prototype of the fused question states per task, and one of the visual states per object category. The
-nearest of each is appended to the fused states, in training and in testing, and is found without any label.
+A table holds a prototype of the encoded question states per task, and one of the visual states per object category. The
+nearest of each is appended to the encoded states, in training and in testing, and is found without any label.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lavis_cl.backbones.base import Backbone, Fused
+from lavis_cl.backbones.base import Backbone, Encoded
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import FRACTION
 from lavis_cl.methods.base import Answer, Batch, Loss, Step, TaskData
 from lavis_cl.methods.parts.replay import Replay, ReplaySettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER
-from lavis_cl.settings import require_fraction
 
 CATEGORIES = 80
 Tables = tuple[Tensor, Tensor]  # (tasks, width) and (categories, width); a class not seen yet has a row of zeros
@@ -25,12 +26,10 @@ Tables = tuple[Tensor, Tensor]  # (tasks, width) and (categories, width); a clas
 
 @dataclass
 class VQACLSettings(ReplaySettings):
-    question_momentum: float = 0.5  # of past tasks; the current task's prototype is its latest mean
-    visual_momentum: float = 0.3
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_fraction(self, "question_momentum", "visual_momentum")
+    question_momentum: Annotated[float, TRAINING, FRACTION] = (
+        0.5  # of past tasks; the current task's prototype is its latest mean
+    )
+    visual_momentum: Annotated[float, TRAINING, FRACTION] = 0.3
 
 
 class _Seen(NamedTuple):
@@ -62,14 +61,14 @@ class VQACL(Replay):
     def loss(self, batch: Batch) -> Loss:
         """Retrieves from tables that this batch has updated. `after_step` makes that last, for all ranks' batches."""
         with self.using(ADAPTER):
-            fused = self.backbone.fuse_questions(batch.features, batch.questions)
+            encoded = self.backbone.encode_questions(batch.features, batch.questions)
             # Copies, since pickling a row for the other ranks would send its whole batch.
-            questions, visuals = ([] if p is None else [row.clone() for row in p.cpu()] for p in _pooled(fused))
+            questions, visuals = ([] if p is None else [row.clone() for row in p.cpu()] for p in _pooled(encoded))
             seen = [
                 _Seen(self.tasks.index(r.task), questions[row], r.category, visuals[row] if visuals else None)
                 for row, r in enumerate(batch.records)
             ]
-            predicted = self.backbone.decode(_with_prototypes(fused, self._updated(seen)), batch.targets)
+            predicted = self.backbone.decode(_with_prototypes(encoded, self._updated(seen)), batch.targets)
         return Loss(seen, answer=batch.cross_entropy(predicted).mean())
 
     def replay_loss(self, batch: Batch) -> Loss:
@@ -87,8 +86,8 @@ class VQACL(Replay):
 
     def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
         with self.using(ADAPTER):
-            fused = self.backbone.fuse_questions(features, questions)
-            texts = self.answer_from(_with_prototypes(fused, (self.question_prototypes, self.visual_prototypes)))
+            encoded = self.backbone.encode_questions(features, questions)
+            texts = self.answer_from(_with_prototypes(encoded, (self.question_prototypes, self.visual_prototypes)))
         return [Answer(text) for text in texts]
 
     def _updated(self, seen: Sequence[_Seen]) -> Tables:
@@ -107,16 +106,16 @@ def _move(prototype: Tensor, states: list[Tensor], keep: float) -> None:
     prototype.lerp_(torch.stack(states).mean(0).to(prototype), 1 - keep if prototype.any() else 1.0)
 
 
-def _pooled(fused: Fused) -> tuple[Tensor, Any]:
+def _pooled(encoded: Encoded) -> tuple[Tensor, Any]:
     """The means of the question's states and of the visual ones. BLIP has none of the latter, which gives `None`."""
-    split = fused.visual_positions
-    return fused.pooled(split).detach(), fused.pooled(0, split).detach() if split else None
+    split = encoded.visual_positions
+    return encoded.pooled(split).detach(), encoded.pooled(0, split).detach() if split else None
 
 
-def _with_prototypes(fused: Fused, tables: Tables) -> Fused:
-    states, mask = fused.states, fused.mask
-    for pooled, table in zip(_pooled(fused), tables, strict=True):
+def _with_prototypes(encoded: Encoded, tables: Tables) -> Encoded:
+    states, mask = encoded.states, encoded.mask
+    for pooled, table in zip(_pooled(encoded), tables, strict=True):
         if pooled is not None and len(known := table[table.any(1)]):
             nearest = F.cosine_similarity(pooled.tanh()[:, None], known.tanh()[None], dim=-1).argmax(1)
             states, mask = torch.cat([states, known[nearest, None].to(states)], dim=1), F.pad(mask, (0, 1), value=1)
-    return Fused(states, mask, fused.visual_positions)
+    return Encoded(states, mask, encoded.visual_positions)

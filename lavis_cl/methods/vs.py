@@ -1,6 +1,6 @@
 """VS: continual visual search with backward-consistent features (Wan et al., CVPR 2022), adapted to VQA.
 
-With u the unit-length mean of the fused states and u' the same under the previous task's adapter:
+With u the unit-length mean of the encoded states and u' the same under the previous task's adapter:
 
     L = CE(current and replayed) + alpha * L_m + beta * L_d
     L_m = mean max(0, |u_i - u'_i| - |u_i - u'_j| + margin), j the nearest item of the batch with another answer
@@ -8,31 +8,28 @@ With u the unit-length mean of the fused states and u' the same under the previo
 """
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lavis_cl.backbones.base import Backbone, Fused
+from lavis_cl.backbones.base import Backbone, Encoded
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import NOT_NEGATIVE
 from lavis_cl.methods.base import Batch, Loss, TaskData
 from lavis_cl.methods.parts.replay import Replay, ReplaySettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER
-from lavis_cl.settings import require_not_negative
 
 PREVIOUS = "previous"
 
 
 @dataclass
 class VSSettings(ReplaySettings):
-    alpha: float = 10.0
-    beta: float = 1.0
-    margin: float = 0.1
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_not_negative(self, "alpha", "beta", "margin")
+    alpha: Annotated[float, TRAINING, NOT_NEGATIVE] = 10.0
+    beta: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
+    margin: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.1
 
 
 @register_method("vs")
@@ -57,9 +54,9 @@ class VS(Replay):
         with torch.no_grad():
             before = self._features(PREVIOUS, both)
         with self.using(ADAPTER):
-            fused = self.backbone.fuse_questions(both.features, both.questions)
-            answer = both.cross_entropy(self.backbone.decode(fused, both.targets)).mean()
-        now = _unit(fused)
+            encoded = self.backbone.encode_questions(both.features, both.questions)
+            answer = both.cross_entropy(self.backbone.decode(encoded, both.targets)).mean()
+        now = _unit(encoded)
         centres = torch.stack([self.get_buffer(f"centre_{self.tasks.index(record.task)}") for record in old.records])
         return Loss(
             answer=answer,
@@ -76,7 +73,7 @@ class VS(Replay):
 
     def _features(self, adapter: str, batch: Batch) -> Tensor:
         with self.using(adapter):
-            return _unit(self.backbone.fuse_questions(batch.features, batch.questions))
+            return _unit(self.backbone.encode_questions(batch.features, batch.questions))
 
     def _neighbour_loss(self, now: Tensor, before: Tensor, answers: list[str]) -> Tensor:
         # The faster form, by a matrix product, loses distances near zero to rounding.
@@ -87,5 +84,5 @@ class VS(Replay):
         return hinges.sum() / differ.any(1).sum().clamp(min=1)
 
 
-def _unit(fused: Fused) -> Tensor:
-    return F.normalize(fused.pooled(), dim=1)
+def _unit(encoded: Encoded) -> Tensor:
+    return F.normalize(encoded.pooled(), dim=1)

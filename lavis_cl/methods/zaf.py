@@ -6,24 +6,22 @@ questions. The average answers each pair, and both adapters are compared on that
 
 import random
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import NOT_NEGATIVE
 from lavis_cl.methods.base import Batch, Loss
 from lavis_cl.methods.parts.losses import SELF_LABELLING, total_variation
 from lavis_cl.methods.parts.momentum import AVERAGE, Averaged, MomentumSettings
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER
-from lavis_cl.settings import require_not_negative
 
 
 @dataclass
 class ZAFSettings(MomentumSettings):
-    strength: float = 1.0
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_not_negative(self, "strength")
+    strength: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
 
 
 @register_method("zaf")
@@ -38,8 +36,8 @@ class ZAF(Averaged):
         features = self.task.load(random.choices(self.task.unlabelled, k=len(batch))).features
         questions = [sample.record.question for sample in random.choices(self.task.unlabelled, k=len(batch))]
         with torch.no_grad(), self.using(AVERAGE):
-            teacher = self.backbone.search(self.backbone.fuse_questions(features, questions), SELF_LABELLING)
+            teacher = self.backbone.generate_logits(self.backbone.encode_questions(features, questions), SELF_LABELLING)
         with self.using(ADAPTER):
-            fused = self.backbone.fuse_questions(features, questions)
-            student = self.backbone.decode_tokens(fused, teacher.targets, teacher.mask)
+            encoded = self.backbone.encode_questions(features, questions)
+            student = self.backbone.decode_tokens(encoded, teacher.targets, teacher.mask)
         return super().loss(batch) + Loss(stability=self.settings.strength * total_variation(teacher, student))

@@ -5,9 +5,8 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 
-from lavis.common.vqa_tools.vqa_eval import VQAEval
+from lavis_cl.metrics.normalization import ARTICLES, with_plain_words, without_punctuation
 
-_RULES = VQAEval()
 Scorer = Callable[[str, Sequence[str]], float]
 
 
@@ -18,7 +17,7 @@ def _trim(answer: str) -> str:
 @lru_cache(maxsize=2**16)  # votes repeat
 def normalize(answer: str) -> str:
     """The VQA evaluator's whitespace, punctuation and word steps."""
-    return _RULES.processDigitArticle(_RULES.processPunctuation(_trim(answer)))
+    return with_plain_words(without_punctuation(_trim(answer)))
 
 
 def _leave_one_out(matches: Sequence[bool]) -> float:
@@ -32,7 +31,7 @@ def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
 
     One exception: a reference such as `...`, of which that step leaves nothing, is matched only by itself.
     """
-    clean = _RULES.processPunctuation if len(set(references)) > 1 else str
+    clean = without_punctuation if len(set(references)) > 1 else str
     answer = normalize(prediction)
     return _leave_one_out(
         [clean(r) == answer and bool(answer or not r or _fold(r) == _fold(prediction)) for r in references]
@@ -59,7 +58,7 @@ def _same_when_normalized(prediction: str, reference: str) -> bool:
 
 def _final_article(answer: str) -> str:
     words = re.findall(r"[\w']+", answer.lower())
-    return words[-1] if words and words[-1] in _RULES.articles else ""
+    return words[-1] if words and words[-1] in ARTICLES else ""
 
 
 def _same_text(prediction: str, reference: str) -> bool:

@@ -8,6 +8,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from pydantic import BaseModel
+from typing_extensions import TypedDict
+
 from lavis_cl.metrics.continual import METRICS, forgetting, mean_or_none, summarize, summarize_row
 from lavis_cl.metrics.predictions import Prediction, accuracy, by_task, percent
 
@@ -33,17 +36,40 @@ def compositional_by_expert(index: int) -> str:
     return f"{COMPOSITIONAL}_{by_expert(index)}"
 
 
-def score_stage(stage: str, predictions: Sequence[Prediction], about: Mapping[str, Any]) -> list[Prediction]:
-    """Scores with the scorers that `about`, the descriptive part of the results, names."""
-    if stage.startswith(COMPOSITIONAL):
-        styles = about["benchmark"]["disjoint_answers"]
-        return [p.scored(about["compositional_scorers"][p.task], undo=styles) for p in predictions]
-    return [prediction.scored(about["scorer"]) for prediction in predictions]
+class NovelProtocol(TypedDict):
+    """VQACL's test of novel compositions: only `first_task` trains on the object `group`."""
+
+    group: int
+    first_task: str
+    reported_tasks: Sequence[str]
 
 
-def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, Any]) -> dict[str, Any]:
+class ExpertScores(BaseModel):
+    names: list[str]
+    matrix: list[list[float]]  # expert by task
+    oracle: list[float]
+
+
+class Scores(BaseModel, frozen=True):
+    """docs/formats.md describes each field."""
+
+    complete: bool
+    zero_shot: list[float]
+    matrix: list[list[float]]
+    metrics: dict[str, float | None]
+    routing: list[list[float] | None]
+    router_accuracy: float | None
+    shuffled_images: list[float | None] | None
+    compositional: dict[str, dict[str, Any]]
+    novel_composition: dict[str, Any] | None
+    experts: ExpertScores | None
+    stages: dict[str, int]
+
+
+def tally(
+    predictions: Mapping[str, Sequence[Prediction]], tasks: Sequence[str], novel: NovelProtocol | None = None
+) -> Scores:
     """`predictions` holds the stages done so far, in order."""
-    tasks = about["tasks"]
     stages = {name: by_task(lines) for name, lines in predictions.items()}
     rows = [stage for name, stage in stages.items() if is_row(name)]
     complete = bool(rows) and len(rows[-1]) == len(tasks)
@@ -54,24 +80,23 @@ def tally(predictions: Mapping[str, Sequence[Prediction]], about: Mapping[str, A
         is_sequence = CHECKPOINT not in stages and len(matrix) == len(tasks)
         metrics = summarize(matrix, zero_shot) if is_sequence else summarize_row(matrix[-1], zero_shot)
     composing = [stage for name, stage in stages.items() if name.startswith(f"{COMPOSITIONAL}_expert_")]
-    novel = about["benchmark"]["novel_composition"]
-    return {
-        "complete": complete,
-        "zero_shot": zero_shot,
-        "matrix": matrix,
-        "metrics": metrics,
-        "routing": routing,
-        "router_accuracy": mean_or_none(routing[-1] or ()) if complete else None,
-        "shuffled_images": _control(stages[SHUFFLED], tasks) if SHUFFLED in stages else None,
-        "compositional": {
+    return Scores(
+        complete=complete,
+        zero_shot=zero_shot,
+        matrix=matrix,
+        metrics=metrics,
+        routing=routing,
+        router_accuracy=mean_or_none(routing[-1] or ()) if complete else None,
+        shuffled_images=_control(stages[SHUFFLED], tasks) if SHUFFLED in stages else None,
+        compositional={
             name: _compositional(stages[COMPOSITIONAL_ZERO_SHOT][name], lines)
             | ({"oracle": _oracle(composing, name)} if composing else {})
             for name, lines in stages.get(COMPOSITIONAL, {}).items()
         },
-        "novel_composition": _novel_composition(rows, tasks, **novel) if novel and complete else None,
-        "experts": _experts([stage for name, stage in stages.items() if name.startswith("expert_")], tasks),
-        "stages": {name: len(lines) for name, lines in predictions.items()},
-    }
+        novel_composition=_novel_composition(rows, tasks, **novel) if novel and complete else None,
+        experts=_experts([stage for name, stage in stages.items() if name.startswith("expert_")], tasks),
+        stages={name: len(lines) for name, lines in predictions.items()},
+    )
 
 
 def _row(stage: Stage, tasks: Sequence[str]) -> list[float]:
@@ -126,15 +151,15 @@ def _novel_composition(
     return figures
 
 
-def _experts(stages: Sequence[Stage], tasks: Sequence[str]) -> dict[str, Any] | None:
+def _experts(stages: Sequence[Stage], tasks: Sequence[str]) -> ExpertScores | None:
     """Each expert on each task, and the oracle that takes the best of their answers to each question."""
     if not stages:
         return None
-    return {
-        "names": [stage[tasks[0]][0].expert for stage in stages],
-        "matrix": [_row(stage, tasks) for stage in stages],
-        "oracle": [_oracle(stages, task) for task in tasks],
-    }
+    return ExpertScores(
+        names=[str(stage[tasks[0]][0].expert) for stage in stages],
+        matrix=[_row(stage, tasks) for stage in stages],
+        oracle=[_oracle(stages, task) for task in tasks],
+    )
 
 
 def _oracle(stages: Sequence[Stage], task: str) -> float:

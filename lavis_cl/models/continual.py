@@ -3,33 +3,33 @@
 import hashlib
 import json
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, TypeVar
 
 import torch
-from lavis.models.base_model import BaseModel
-from omegaconf import DictConfig
-from torch import Tensor
+from omegaconf import OmegaConf
+from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone
+from lavis_cl.config.settings import as_dict, literal
+from lavis_cl.config.user_code import file_sha256
 from lavis_cl.errors import UserError
-from lavis_cl.files import tensor_bytes
 from lavis_cl.methods.base import Answer, Batch
-from lavis_cl.models.checkpoint import Checkpoint
+from lavis_cl.methods.experts import as_experts
 from lavis_cl.models.settings import ModelSettings, parse_model
-from lavis_cl.plugins import file_sha256
-from lavis_cl.settings import as_dict
+from lavis_cl.storage.checkpoint import Checkpoint, CheckpointMetadata
+from lavis_cl.storage.results import BackboneInfo, TrainingRecord
+from lavis_cl.storage.tensors import tensor_bytes
+
+C = TypeVar("C", bound="ContinualModel")
 
 _CPU = torch.device("cpu")
 
 logger = logging.getLogger(__name__)
 
 
-class ContinualModel(BaseModel):
-    BACKBONE: ClassVar[type[Backbone]]
-
+class ContinualModel(nn.Module):
     def __init__(
         self, settings: ModelSettings, device: torch.device = _CPU, dtype: torch.dtype = torch.float32
     ) -> None:
@@ -40,9 +40,9 @@ class ContinualModel(BaseModel):
 
     def _load_backbone(self, settings: ModelSettings, device: torch.device) -> None:
         try:
-            self.backbone = self.BACKBONE(settings.backbone)
+            self.backbone = settings.backbone_class(settings.backbone)
         except OSError as error:
-            sources = ", ".join(f"model.{k}={v}" for k, v in self.BACKBONE.weight_sources(settings.backbone).items())
+            sources = ", ".join(f"model.{k}={v}" for k, v in settings.weight_sources.items())
             raise UserError(f"cannot load {sources}: {' '.join(str(error).split())}") from None
         self.backbone.freeze(device, self.dtype)
 
@@ -51,18 +51,21 @@ class ContinualModel(BaseModel):
         self.method = settings.method_class(self.backbone, settings.method).to(self.device)
         self.eval()
 
-    @classmethod
-    def parse_config(cls, cfg: DictConfig) -> ModelSettings:
-        return parse_model(as_dict(cfg), cls.BACKBONE)
-
     @property
     def device(self) -> torch.device:
         return self.backbone.device
 
     @property
-    def backbone_code(self) -> dict[str, str]:
-        """Tells the versions of a user's backbone apart."""
-        return {"file_sha256": sha256} if (sha256 := file_sha256(self.BACKBONE)) else {}
+    def backbone_info(self) -> BackboneInfo:
+        return BackboneInfo(
+            arch=self.settings.arch,
+            model_type=self.settings.model_type,
+            note=self.settings.backbone.note,
+            weights=self.settings.weight_sources,
+            fingerprint=self.backbone.fingerprint,
+            precision=str(self.dtype).removeprefix("torch."),
+            file_sha256=file_sha256(self.settings.backbone_class),
+        )
 
     def autocast(self) -> torch.autocast:
         """Without the cache of cast weights, in which an adapter first used under `no_grad` can lose its gradient."""
@@ -88,7 +91,7 @@ class ContinualModel(BaseModel):
         """The method's answers, or one expert's. Before the first task, they are the bare backbone's."""
         with self.autocast():
             if expert is not None:
-                return [Answer(text, expert) for text in self.method.answer_as(expert, features, questions)]
+                return [Answer(text, expert) for text in as_experts(self.method).answer_as(expert, features, questions)]
             if self.method.tasks:
                 return self.method.answer(features, questions)
             return [Answer(text) for text in self.method.answer_with(None, features, questions)]
@@ -117,32 +120,27 @@ class ContinualModel(BaseModel):
         weights = [*self.method.parameters(), *(p for n in adapters.names for p in adapters.parameters(n).values())]
         return asdict(self.method.kept()) | {"weights": sum(weight.nbytes for weight in weights)}
 
-    def save_checkpoint(self, folder: Path, run: dict[str, Any]) -> None:
-        """`run` says how and on what the model was trained."""
-        about = {
-            "tasks": self.method.tasks,
-            "model": self.settings.as_section(),
-            "backbone_fingerprint": self.backbone.fingerprint,
-            "run": run,
-        }
-        Checkpoint.write(folder, about, self.learned_tensors(), self.method.export_state())
+    def save_checkpoint(self, folder: Path, run: TrainingRecord) -> None:
+        metadata = CheckpointMetadata(
+            tasks=self.method.tasks,
+            model=self.settings.as_section(),
+            backbone_fingerprint=self.backbone.fingerprint,
+            run=run,
+        )
+        Checkpoint.write(folder, metadata, self.learned_tensors(), self.method.export_state())
 
     def check_weights(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.about["backbone_fingerprint"] != self.backbone.fingerprint:
-            trained = "{arch} ({model_type})".format(**checkpoint.about["model"])
+        if checkpoint.metadata.backbone_fingerprint != self.backbone.fingerprint:
+            trained = "{arch} ({model_type})".format(**checkpoint.metadata.model)
             raise UserError(f"{checkpoint.folder} was trained on other backbone weights, of {trained}, than these")
-
-    def check_checkpoint(self, checkpoint: Checkpoint) -> None:
-        checkpoint.check_settings(self.settings.as_section())
-        self.check_weights(checkpoint)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """For a model that has learned no task, and whose settings fit the checkpoint."""
-        self.check_checkpoint(checkpoint)
-        trained = checkpoint.about["run"]
+        self.check_weights(checkpoint)
+        trained = checkpoint.metadata.run
         for key, then, now in (
-            ("method_file", trained["method_file_sha256"], file_sha256(type(self.method))),
-            ("backbone_file", trained.get("backbone", {}).get("file_sha256"), file_sha256(self.BACKBONE)),
+            ("method_file", trained.method_file_sha256, file_sha256(self.settings.method_class)),
+            ("backbone_file", trained.backbone and trained.backbone.file_sha256, self.backbone_info.file_sha256),
         ):
             if then and now and then != now:
                 logger.warning(
@@ -151,3 +149,17 @@ class ContinualModel(BaseModel):
         for task in checkpoint.tasks:
             self.add_task(task)
         self.method.restore_state(checkpoint.restore(self.learned_tensors()))
+
+    @classmethod
+    def from_checkpoint(cls: type[C], checkpoint: Checkpoint, changes: Mapping[str, Any], *placement: Any) -> C:
+        """With the settings of its training, except for `changes`. `placement` is the device and the precision."""
+        stored = checkpoint.project()["model"]
+        if (given := changes.get("model_type", stored["model_type"])) != stored["model_type"]:
+            raise UserError(
+                f"{checkpoint.folder} was trained with model.model_type={stored['model_type']}, not {given}"
+            )
+        settings = parse_model(as_dict(OmegaConf.merge(literal(stored), literal(changes))))
+        settings.check_fits(checkpoint)
+        model = cls(settings, *placement)
+        model.restore(checkpoint)
+        return model

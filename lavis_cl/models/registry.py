@@ -1,50 +1,85 @@
-"""Makes a backbone a model in LAVIS's registry."""
+"""The backbones by name, each with the defaults of its model types: this stack's own, and those in a user's file."""
 
+import warnings
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
 import yaml
-from lavis.common.registry import registry
-from lavis.models import model_zoo
 
 from lavis_cl.backbones.base import Backbone
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.models.native import NativeModel
+from lavis_cl.stack import HAS_LAVIS, needs_lavis
 
 B = TypeVar("B", bound=type[Backbone])
-MODELS: dict[str, type[NativeModel]] = {}
-_CONFIGS = Path(__file__).parents[1] / "configs/models"
+
+CONFIGS = Path(__file__).parents[1] / "configs/models"
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # as in `model.arch`
+    backbone: type[Backbone]
+    model_types: dict[str, str]  # each one's defaults, as YAML text
+
+    def defaults(self, model_type: object) -> str:
+        if str(model_type) not in self.model_types:
+            raise unknown("model type", model_type, self.model_types)
+        return self.model_types[str(model_type)]
+
+
+_own: dict[str, Architecture] = {}
+listeners: list[Callable[[Architecture], None]] = []  # told of each backbone that a user registers
 
 
 def register_backbone(arch: str) -> Callable[[B], B]:
     """Makes a backbone available as `model.arch`. Its one model type, `default`, has the defaults of its `Settings`."""
 
     def register(backbone: B) -> B:
+        if arch in architectures():
+            raise name_taken(arch)
         section = {"arch": arch, "model_type": "default", "image_size": backbone.Settings.image_size}
-        _register(arch, backbone, {"default": yaml.safe_dump({"model": section})})
+        architecture = Architecture(arch, backbone, {"default": yaml.safe_dump({"model": section})})
+        for listener in listeners:
+            listener(architecture)
+        _own[arch] = architecture
         return backbone
 
     return register
 
 
-def register_shipped(family: str, backbone: type[Backbone]) -> None:
-    """With a model type for each of the family's files."""
-    files = {path.stem.removeprefix(f"{family}_"): path for path in sorted(_CONFIGS.glob(f"{family}_*.yaml"))}
-    _register(f"{family}_cl", backbone, {model_type: path.read_text("utf-8") for model_type, path in files.items()})
+def name_taken(arch: str) -> UserError:
+    return UserError(f"a model named '{arch}' is registered already; choose another name")
 
 
-def _register(arch: str, backbone: type[Backbone], defaults: dict[str, str]) -> None:
-    if registry.get_model_class(arch):
-        raise UserError(f"a model named '{arch}' is registered already; choose another name")
-    preprocess = (_CONFIGS / "preprocess.yaml").read_text("utf-8")
-    types = {model_type: f"{text}\n{preprocess}" for model_type, text in defaults.items()}
-    MODELS[arch] = type(arch, (NativeModel,), {"BACKBONE": backbone, "PRETRAINED_MODEL_CONFIG_DICT": types})
-    registry.register_model(arch)(MODELS[arch])
-    model_zoo.model_zoo[arch] = list(types)  # LAVIS fills it once, when it is imported
+def architectures() -> dict[str, Architecture]:
+    """The first call imports the library that this stack's models come from, which takes seconds."""
+    return _shipped() | _own
 
 
-def model_class(arch: object) -> type[NativeModel]:
-    if str(arch) not in MODELS:
-        raise UserError(f"{unknown('model.arch', arch, MODELS)} (a backbone of your own needs model.backbone_file)")
-    return MODELS[str(arch)]
+def find_architecture(arch: object) -> Architecture:
+    if str(arch) in (known := architectures()):
+        return known[str(arch)]
+    if not HAS_LAVIS and arch in {
+        yaml.safe_load(file.read_bytes())["model"]["arch"] for file in CONFIGS.glob("*_*.yaml")
+    }:
+        raise needs_lavis(f"model.arch={arch}")
+    raise UserError(f"{unknown('model.arch', arch, known)} (a backbone of your own needs model.backbone_file)")
+
+
+@cache
+def _shipped() -> dict[str, Architecture]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # LAVIS's dependencies announce deprecations that users can do nothing about
+        if HAS_LAVIS:
+            from lavis_cl.backbones.lavis import BACKBONES
+        else:
+            from lavis_cl.backbones.transformers import BACKBONES
+    shipped = {}
+    for family, backbone in BACKBONES.items():
+        files = sorted(CONFIGS.glob(f"{family}_*.yaml"))
+        model_types = {file.stem.removeprefix(f"{family}_"): file.read_text("utf-8") for file in files}
+        shipped[f"{family}_cl"] = Architecture(f"{family}_cl", backbone, model_types)
+    return shipped

@@ -1,25 +1,33 @@
 """The `model` section, checked: which backbone and method, and their settings."""
 
+import logging
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings
 from lavis_cl.backbones.weights import check_exists
+from lavis_cl.config.roles import ADAPTERS, BINDING, RECORDED, SCORING, Role, declared_role, declared_roles, role_of
+from lavis_cl.config.run import RunSettings
+from lavis_cl.config.settings import differences, parse_settings, with_defaults
+from lavis_cl.config.user_code import CODE_KEYS, import_file
+from lavis_cl.datasets.registry import BUILDERS
 from lavis_cl.errors import UserError
+from lavis_cl.methods import DEFAULT_METHOD
 from lavis_cl.methods.base import Method
 from lavis_cl.methods.registry import parse_method
-from lavis_cl.plugins import import_file
-from lavis_cl.settings import parse_settings
+from lavis_cl.models.registry import architectures, find_architecture
+from lavis_cl.storage.checkpoint import Checkpoint
 
-DEFAULT_METHOD = "dual_moe"
-CODE_KEYS = ("method_file", "backbone_file")
 _OWN_KEYS = ("arch", "model_type", "method", "checkpoint", *CODE_KEYS)  # the other keys are the backbone's
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class ModelSettings:
     arch: str
     model_type: str
+    backbone_class: type[Backbone]
     backbone: BackboneSettings
     method_name: str
     method_class: type[Method]
@@ -30,15 +38,56 @@ class ModelSettings:
         method = {"name": self.method_name, **asdict(self.method)}
         return {"arch": self.arch, "model_type": self.model_type, **asdict(self.backbone), "method": method}
 
+    @property
+    def weight_sources(self) -> dict[str, str]:
+        return self.backbone_class.weight_sources(self.backbone)
 
-def parse_model(section: dict[str, Any], backbone_class: type[Backbone]) -> ModelSettings:
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {
+            "model.arch": BINDING,
+            "model.model_type": SCORING,  # it only chooses defaults, which have roles of their own
+            **{f"model.{key}": RECORDED for key in self.weight_sources},
+            **declared_roles(self.backbone_class.Settings, "model"),
+            "model.method.name": ADAPTERS,
+            **declared_roles(self.method_class.Settings, "model.method"),
+        }
+
+    def filled(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """A stored section, with the keys that were added since."""
+        method = with_defaults(self.method_class.Settings, stored["method"])
+        return with_defaults(self.backbone_class.Settings, stored) | {"method": method}
+
+    def check_fits(self, checkpoint: Checkpoint) -> None:
+        """Refuses settings under which the stored tensors would load, and then mean something else."""
+        roles, refused = self.roles, []
+        changed = differences({"model": self.filled(checkpoint.project()["model"])}, {"model": self.as_section()})
+        for key, text in changed.items():
+            if not key.startswith("model.method.") or declared_role(key, roles):
+                refused += [f"{key} {text}"] if role_of(key, roles).binds_checkpoint else []
+            elif "model.method.name" not in changed:
+                # A method's settings come from the checkpoint, so this change was asked for by name.
+                logger.warning("%s %s. It declares no role, so what was learned may not fit it.", key, text)
+        if refused:
+            raise UserError(f"{checkpoint.folder} was trained with other settings: {'; '.join(refused)}")
+
+
+def parse_model(section: dict[str, Any]) -> ModelSettings:
     """Checks the section and its local files, and loads no weights."""
     method = section.get("method", {})
     if not isinstance(method, dict):
         raise UserError(f"model.method is a section; write model.method.name={method}")
     method = {"name": DEFAULT_METHOD} | method
+    backbone_class = find_architecture(section.get("arch")).backbone
     backbone = parse_settings(backbone_class.Settings, section, "model", other_keys=_OWN_KEYS)
     for key, source in backbone_class.weight_sources(backbone).items():
         check_exists(key, source)
     import_file("method_file", section.get("method_file"))
-    return ModelSettings(section["arch"], section["model_type"], backbone, method["name"], *parse_method(method))
+    arch, model_type = section["arch"], section["model_type"]
+    return ModelSettings(arch, model_type, backbone_class, backbone, method["name"], *parse_method(method))
+
+
+def all_schemas() -> list[type]:
+    """The dataclasses that declare the keys of the three sections."""
+    backbones = (architecture.backbone.Settings for architecture in architectures().values())
+    return [RunSettings, *(builder.Settings for builder in BUILDERS.values()), *backbones]

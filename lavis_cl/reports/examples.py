@@ -37,7 +37,7 @@ def _thumbnail(run: Entry, name: str) -> bytes | None:
 
 
 def _generated(run: Entry) -> dict[str, list[Card]]:
-    report, groups = run.results["training"][-1], {}
+    report, groups = run.results.training[-1].report, {}
     for source, examples in grouped(report.get("examples", ()), lambda example: example["source"]).items():
         heading = source
         if counts := report.get("generated_questions", {}).get(source):
@@ -51,15 +51,15 @@ def _generated(run: Entry) -> dict[str, list[Card]]:
 
 def _wrong(run: Entry) -> dict[str, list[Card]]:
     groups = {}
-    for task, chosen in grouped(run.results["wrong_answers"], lambda example: example["task"]).items():
+    for task, chosen in grouped(run.results.wrong_answers, lambda example: example.task).items():
         by_id, cards = {p.id: p for p in run.final_predictions[task]}, []
         for example in chosen:
-            if (p := by_id[example["id"]]).score == 0:  # it may be right under another scorer
-                expected = ", ".join(answer for answer, _ in Counter(p.references).most_common(3))
+            if (p := by_id[example.id]).score == 0:  # it may be right under another scorer
+                expected = ", ".join(answer for answer, _ in Counter(filter(str.strip, p.references)).most_common(3))
                 facts = {"answered": p.prediction, "expected": expected}
                 if p.expert not in (None, task):
                     facts["routed to"] = str(p.expert)
-                cards.append(Card(_thumbnail(run, example["thumbnail"]), p.question, facts))
+                cards.append(Card(_thumbnail(run, example.thumbnail), p.question, facts))
         if cards:
             groups[task] = cards
     return groups

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import json_bytes, write_json
 from lavis_cl.metrics.disjoint import restore
 from lavis_cl.metrics.predictions import by_task
 from lavis_cl.metrics.tally import COMPOSITIONAL
-from lavis_cl.stored import StoredRun
+from lavis_cl.storage.files import json_bytes, write_json
+from lavis_cl.storage.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -50,11 +50,11 @@ def export(run: StoredRun, format: str, out: Path, compositional_test: str | Non
         raise UserError(f"{out} exists, and is not an earlier export; choose another --out")
     groups = run.final_predictions
     if compositional_test:
-        if compositional_test not in (tests := run.results["compositional"]):
+        if compositional_test not in (tests := run.results.compositional):
             raise UserError(f"{run.path} has no test '{compositional_test}'; it has: {', '.join(tests) or 'none'}")
         groups = {compositional_test: by_task(run.predictions(COMPOSITIONAL))[compositional_test]}
     answers = {p.id: p.prediction for predictions in groups.values() for p in predictions}
-    if styles := run.results["benchmark"]["disjoint_answers"]:
+    if styles := run.results.benchmark.disjoint_answers:
         logger.warning("The answers are written without their tasks' prefixes and codes, so wrong ones go unpunished.")
         answers = {id: restore(answer, styles) for id, answer in answers.items()}
     write_json(out, [FORMATS[format](id, answer) for id, answer in answers.items()])

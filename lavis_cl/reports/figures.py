@@ -33,7 +33,7 @@ class _Repeats(NamedTuple):
 
     @property
     def tasks(self) -> list[str]:
-        return [task for task in self.runs[0].order if task in self.runs[0].results["tasks"]]
+        return [task for task in self.runs[0].order if task in self.runs[0].results.tasks]
 
 
 def charts(comparison: Comparison) -> Iterator[Chart]:
@@ -60,13 +60,13 @@ def charts(comparison: Comparison) -> Iterator[Chart]:
 
 
 def _zero_shot(run: Entry, tasks: Sequence[str]) -> list[float]:
-    return [run.by_task(run.results["zero_shot"])[task] for task in tasks]
+    return [run.by_task(run.results.zero_shot)[task] for task in tasks]
 
 
 def _accuracy(repeats: _Repeats) -> Iterator[Chart]:
     if runs := [run for run in repeats.runs if run.is_sequence]:
         tasks = repeats.tasks
-        padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in run.results["matrix"]] for run in runs]
+        padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in run.results.matrix] for run in runs]
         values = [_zero_shot(runs[0], tasks), *np.mean(padded, axis=0)]
         rows, columns = Axis("after learning", [f"({ZERO_SHOT})", *tasks]), Axis("tested on", tasks)
         figure = plots.heat_map(f"Accuracy: {repeats.label}", values, rows, columns, ACCURACY)
@@ -74,7 +74,7 @@ def _accuracy(repeats: _Repeats) -> Iterator[Chart]:
 
 
 def _router(repeats: _Repeats) -> Iterator[Chart]:
-    if repeats.runs[0].results["router_accuracy"] is not None:
+    if repeats.runs[0].results.router_accuracy is not None:
         experts = repeats.runs[0].order
         counts = [Counter(p.expert for run in repeats.runs for p in run.final_predictions[t]) for t in repeats.tasks]
         values = [[100 * count[expert] / count.total() for expert in experts] for count in counts]
@@ -87,13 +87,13 @@ def _sequence(comparison: Comparison) -> Iterator[Chart]:
     runs = [run for run in comparison.runs if run.is_sequence]
     steps = range(len(comparison.tasks))
     series = {
-        variant.label: [Spread.of(fmean(run.results["matrix"][step]) for run in own) for step in steps]
+        variant.label: [Spread.of(fmean(run.results.matrix[step]) for run in own) for step in steps]
         for variant in comparison.variants
         if (own := [run for run in variant.runs if run in runs])
     }
     if series:
         if len(comparison.order_names) == 1:  # or the tasks learned so far differ between the runs
-            series[ZERO_SHOT] = [Spread(fmean(runs[0].results["zero_shot"][: step + 1]), None) for step in steps]
+            series[ZERO_SHOT] = [Spread(fmean(runs[0].results.zero_shot[: step + 1]), None) for step in steps]
         figure = plots.lines("Accuracy over the sequence", series, "tasks learned", ACCURACY, reference=ZERO_SHOT)
         yield Chart("sequence", "The mean accuracy on the tasks learned so far.", figure)
 
@@ -112,8 +112,14 @@ def _compositional(comparison: Comparison) -> Iterator[Chart]:
 
 def _answer_overlap(comparison: Comparison) -> Chart:
     tasks, run = comparison.tasks, comparison.runs[0]
-    clean = cleaner(run.results["scorer"])
-    answers = [[clean(Counter(p.references).most_common(1)[0][0]) for p in run.final_predictions[t]] for t in tasks]
+    clean = cleaner(run.results.scorer)
+    answers = [
+        [
+            clean(max(p.references, key=lambda r: (bool(r.strip()), p.references.count(r))))
+            for p in run.final_predictions[t]
+        ]
+        for t in tasks
+    ]
     values = [[100 * fmean(answer in other for answer in own) for other in map(set, answers)] for own in answers]
     rows, columns = Axis("questions of", tasks), Axis("whose answer also occurs in", tasks)
     caption = (
@@ -166,6 +172,6 @@ def _fusion(fused: _Repeats, plain: _Repeats) -> Iterator[Chart]:
 
 def _parameters(comparison: Comparison) -> Chart:
     labels = [variant.label for variant in comparison.variants]
-    counts = [variant.runs[0].trained["training"][-1]["trainable_parameters"] for variant in comparison.variants]
+    counts = [variant.runs[0].trained.training[-1].trainable_parameters for variant in comparison.variants]
     figure = plots.bars("Trainable parameters", labels, {"": [Spread(n / 1e6, None) for n in counts]}, "millions")
     return Chart("parameters", "While the last task is learned, with the router if there is one.", figure)

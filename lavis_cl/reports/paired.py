@@ -16,7 +16,7 @@ _Test = tuple[str, ...]  # its name, and for a compositional one its scorer and 
 def _tests(run: Entry) -> dict[_Test, Mapping[str, Sequence[Prediction]]]:
     tests: dict[_Test, Mapping[str, Sequence[Prediction]]] = {("AP",): run.final_predictions}
     for entry in reversed(run.with_evaluations):
-        if COMPOSITIONAL in entry.results["stages"]:
+        if COMPOSITIONAL in entry.results.stages:
             for name, lines in by_task(entry.predictions(COMPOSITIONAL)).items():
                 tests[entry.compositional_key(name)] = {name: lines}
     return tests

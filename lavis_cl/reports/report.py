@@ -13,9 +13,9 @@ from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Entry, compare
 from lavis_cl.reports.examples import galleries
 from lavis_cl.reports.figures import charts
-from lavis_cl.reports.folder import replace_report
 from lavis_cl.reports.markup import cell_text, to_csv, to_latex, to_markdown
 from lavis_cl.reports.tables import tables
+from lavis_cl.storage.report_folder import replace_report
 
 logger = logging.getLogger(__name__)
 

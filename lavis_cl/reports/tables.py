@@ -28,15 +28,15 @@ def _per_task(tasks: Sequence[str], rows: Sequence[Mapping[str, float]]) -> list
 
 def _main(comparison: Comparison) -> Table:
     tasks, first = comparison.tasks, comparison.runs[0]
-    *bare, mean = _per_task(tasks, [first.by_task(first.results["zero_shot"])])
+    *bare, mean = _per_task(tasks, [first.by_task(first.results.zero_shot)])
     rows: list[list[Cell]] = [
         [ZERO_SHOT, *bare, *(mean if key in ("ap", "faa") else None for key in _METRICS), None, None]
     ]
     for variant in comparison.variants:
         results = [run.results for run in variant.runs]
-        final = _per_task(tasks, [run.by_task(run.results["matrix"][-1]) for run in variant.runs])[:-1]
-        metrics = [Spread.of(result["metrics"][key] for result in results) for key in _METRICS]
-        routing = Spread.of(result["router_accuracy"] for result in results)
+        final = _per_task(tasks, [run.by_task(run.results.matrix[-1]) for run in variant.runs])[:-1]
+        metrics = [Spread.of(result.metrics[key] for result in results) for key in _METRICS]
+        routing = Spread.of(result.router_accuracy for result in results)
         rows.append([variant.label, *final, *metrics, routing, len(results)])
     caption = " ".join([f"Accuracy in percent after the last task.{comparison.spread_note}", *comparison.notes])
     return Table("main", comparison.title, caption, ["Method", *tasks, *_METRICS.values(), "Routing", "Runs"], rows)
@@ -56,7 +56,7 @@ def _standard_errors(comparison: Comparison) -> Table:
     counts = [len(bare[task]) for task in tasks]
     rows: list[list[Cell]] = [[ZERO_SHOT, *_sampling_errors(tasks, [scores(bare)]), None]]
     for variant in comparison.variants:
-        ap = Spread.of(run.results["metrics"]["ap"] for run in variant.runs)
+        ap = Spread.of(run.results.metrics["ap"] for run in variant.runs)
         over_runs = ap.sd / math.sqrt(len(variant.runs)) if ap and ap.sd is not None else None
         errors = _sampling_errors(tasks, [scores(run.final_predictions) for run in variant.runs])
         rows.append([variant.label, *errors, over_runs])
@@ -100,7 +100,8 @@ def _novel_composition(comparison: Comparison) -> Table:
     columns = [(kind, key) for kind in ("novel", "seen") for key in metrics]
     rows: list[list[Cell]] = []
     for variant in comparison.variants:
-        if all(tests := [run.results["novel_composition"] for run in variant.runs]):
+        tests = [test for run in variant.runs if (test := run.results.novel_composition)]
+        if len(tests) == len(variant.runs):
             groups = " ".join(f"G{group}" for group in sorted({test["group"] for test in tests}))
             rows.append([variant.label, groups, *(Spread.of(t[kind][key] for t in tests) for kind, key in columns)])
     header = ["Method", "Held out", *(f"{kind} {metrics[key]}" for kind, key in columns)]
@@ -111,7 +112,7 @@ def _novel_composition(comparison: Comparison) -> Table:
 def _expert_rows(variant: Variant) -> Iterator[tuple[str, list[Mapping[str, float]]]]:
     scored = [(run, run.experts, run.oracle) for run in variant.runs if run.experts and run.oracle]
     if scored:
-        yield "routed", [run.by_task(run.results["matrix"][-1]) for run, _, _ in scored]
+        yield "routed", [run.by_task(run.results.matrix[-1]) for run, _, _ in scored]
         yield "each task's own expert", [{task: experts[task][task] for task in best} for _, experts, best in scored]
         yield "last expert alone", [experts[run.order[-1]] for run, experts, _ in scored]
         yield "any expert right (oracle)", [best for _, _, best in scored]
@@ -132,8 +133,8 @@ def _experts(comparison: Comparison) -> Table:
 def _parameters(comparison: Comparison) -> Table:
     rows: list[list[Cell]] = []
     for variant in comparison.variants:
-        last = variant.runs[0].trained["training"][-1]
-        total, router = last["trainable_parameters"], last["router_parameters"]
+        last = variant.runs[0].trained.training[-1]
+        total, router = last.trainable_parameters, last.router_parameters
         rows.append([variant.label, total - router, router, total])
     caption = "The parameters that change while the last task is learned."
     return Table("parameters", "Trainable parameters", caption, ["Method", "Adapters", "Router", "Total"], rows)
@@ -143,7 +144,7 @@ def _kept(comparison: Comparison) -> Table:
     kinds = ("images", "questions", "answers", "statistics", "weights")
     rows: list[list[Cell]] = []
     for variant in comparison.variants:
-        sizes = [run.trained["training"][-1]["kept_bytes"] for run in variant.runs]
+        sizes = [run.trained.training[-1].kept_bytes for run in variant.runs]
         rows.append([variant.label, *(round(fmean(size[kind] for size in sizes)) for kind in kinds)])
     caption = "Bytes after the last task, as a mean over the runs. Weights are all adapters, teachers and routers."
     return Table("kept", "Kept of old data", caption, ["Method", *map(str.capitalize, kinds)], rows)

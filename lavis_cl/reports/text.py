@@ -1,29 +1,31 @@
 """Results and counts as plain-text tables, for the terminal."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+from tabulate import tabulate
+
 from lavis_cl.metrics.tally import CHECKPOINT
 from lavis_cl.reports.markup import Cell, cell_text
+from lavis_cl.storage.results import Results, TrainingLog
 
 
 def aligned(rows: Sequence[Sequence[Cell]]) -> str:
     """The first column to the left and the others to the right."""
     cells = [[cell_text(value) for value in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ("  ".join(c.rjust(widths[i]) if i else c.ljust(widths[i]) for i, c in enumerate(row)) for row in cells)
-    return "\n".join(line.rstrip() for line in lines)
+    sides = ["left", *["right"] * (len(cells[0]) - 1)]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True, preserve_whitespace=True)
 
 
-def format_change(name: str, before: dict[str, Any], after: dict[str, Any]) -> str:
+def format_change(name: str, before: Results, after: Results) -> str:
     """Two evaluations on the same questions."""
-    first, second = (dict(zip(r["tasks"], r["matrix"][-1], strict=True)) for r in (before, after))
-    rows = [
+    first, second = (dict(zip(r.tasks, r.matrix[-1], strict=True)) for r in (before, after))
+    rows: list[list[Cell]] = [
         [label, *(row[t] for t in first), fmean(row[t] for t in first)]
         for label, row in (("before", first), ("after", second))
     ]
-    title = f"Old tasks, on {name}: accuracy in percent (scorer {after['scorer']})"
+    title = f"Old tasks, on {name}: accuracy in percent (scorer {after.scorer})"
     return f"{title}\n{aligned([['', *first, 'mean'], *rows])}"
 
 
@@ -31,28 +33,28 @@ def _mean(row: Sequence[Any]) -> float | None:
     return None if None in row else fmean(row)
 
 
-def _after(training: Mapping[str, Any]) -> str:
-    return f"after {training['task']}" if len(training["tasks"]) == 1 else f"{len(training['tasks'])} tasks at once"
+def _after(log: TrainingLog) -> str:
+    return f"after {log.task}" if len(log.tasks) == 1 else f"{len(log.tasks)} tasks at once"
 
 
-def format_results(results: dict[str, Any]) -> str:
+def format_results(results: Results) -> str:
     """The accuracy matrix of a finished run, or the single row of an evaluation, with its metrics."""
-    tasks, backbone, benchmark = results["tasks"], results["backbone"], results["benchmark"]
-    labels = [CHECKPOINT] if CHECKPOINT in results["stages"] else [_after(entry) for entry in results["training"]]
-    rows = [("zero-shot", results["zero_shot"]), *zip(labels, results["matrix"], strict=True)]
-    rows += [("shuffled images", results["shuffled_images"]), ("routed right", results["routing"][-1])]
-    if experts := results["experts"]:
-        rows += [("last expert alone", experts["matrix"][-1]), ("any expert right", experts["oracle"])]
+    tasks, backbone, benchmark = results.tasks, results.backbone, results.benchmark
+    labels = [CHECKPOINT] if CHECKPOINT in results.stages else [_after(entry) for entry in results.training]
+    rows: list[tuple[str, Any]] = [("zero-shot", results.zero_shot), *zip(labels, results.matrix, strict=True)]
+    rows += [("shuffled images", results.shuffled_images), ("routed right", results.routing[-1])]
+    if experts := results.experts:
+        rows += [("last expert alone", experts.matrix[-1]), ("any expert right", experts.oracle)]
     cells = [[label, *row, *[""] * (len(tasks) - len(row)), _mean(row)] for label, row in rows if row]
 
     lines = [
-        f"{results['method']['name']} on {backbone['arch']} ({backbone['model_type']}), "
-        f"{benchmark['name']} {results['split']} split, accuracy in percent (scorer {results['scorer']})",
-        *filter(None, (benchmark["note"], backbone["note"])),
+        f"{results.method['name']} on {backbone.arch} ({backbone.model_type}), "
+        f"{benchmark.name} {results.split} split, accuracy in percent (scorer {results.scorer})",
+        *filter(None, (benchmark.note, backbone.note)),
         aligned([["", *tasks, "mean"], *cells]),
-        "  ".join(f"{name.upper()} {cell_text(value)}" for name, value in results["metrics"].items()),
+        "  ".join(f"{name.upper()} {cell_text(value)}" for name, value in results.metrics.items()),
     ]
-    for name, test in results["compositional"].items():
+    for name, test in results.compositional.items():
         parts = [
             (f"Compositional test {name}", test),
             *((f"  {' + '.join(c['tasks'])}", c) for c in test["combinations"]),
@@ -61,7 +63,7 @@ def format_results(results: dict[str, Any]) -> str:
         lines += ["", aligned([["", "questions", "zero-shot", "final"], *figures])]
         if "oracle" in test:
             lines.append(f"Any expert right: {cell_text(test['oracle'])}")
-    if novel := results["novel_composition"]:
+    if novel := results.novel_composition:
         keys = ("ap_reported", "af_reported", "ap", "af")
         header = [f"Object group {novel['group']} held out", "AP", "AF", "AP, all", "AF, all"]
         lines += ["", aligned([header, *([kind, *(novel[kind][key] for key in keys)] for kind in ("novel", "seen"))])]

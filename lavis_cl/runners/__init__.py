@@ -1,5 +1,1 @@
-"""The loop over tasks, and all that touches devices, ranks and a run's folder. Importing this registers the runner."""
-
-from lavis_cl.runners import continual
-
-__all__ = ["continual"]
+"""The loop over tasks: training, scoring, batches and ranks."""

@@ -3,38 +3,46 @@
 import random
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from lavis.common.dist_utils import get_rank, get_world_size
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from lavis_cl.backbones.base import BackboneSettings
+from lavis_cl.config.roles import BINDING, role_of
+from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.images import decode_image
-from lavis_cl.datasets.processors import build_processor
+from lavis_cl.datasets.processors import RESIZE, build_processor
 from lavis_cl.datasets.records import ImageFile, Record, Sample
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
-from lavis_cl.runners.devices import gather
-from lavis_cl.runners.feature_cache import FeatureCache
-from lavis_cl.runners.journal import Journal
-from lavis_cl.runners.settings import RunSettings
+from lavis_cl.ranks import gather, get_rank, get_world_size
 from lavis_cl.runners.stopping import outlive_sigterm
 from lavis_cl.seeds import seed_everything, seeded
+from lavis_cl.stack import HAS_LAVIS
+from lavis_cl.storage.feature_cache import FeatureCache
+from lavis_cl.storage.journal import Journal
 
 T = TypeVar("T")
 Images = Mapping[str, ImageFile]
 _Read = tuple[dict[str, Tensor], dict[str, Tensor]] | UserError
-_DETERMINISTIC_PROCESSORS = ("blip_image_eval",)
 ROUND_BATCHES = 64  # per rank, between two entries of a journal
 
 
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _image_settings(model: ContinualModel) -> dict[str, Any]:
+    """The backbone's own keys that bind a checkpoint, since any of them may shape the features."""
+    section, roles = asdict(model.settings.backbone), model.settings.roles
+    own = section.keys() - {field.name for field in fields(BackboneSettings)}
+    return {key: section[key] for key in own if role_of(f"model.{key}", roles) == BINDING}
 
 
 class _Reading(Dataset[Any]):
@@ -68,14 +76,14 @@ class BatchSource:
         self._run = run
         self._transform = build_processor(processor)
         self._cache = None
-        is_fixed = processor["name"] in _DETERMINISTIC_PROCESSORS and not model.backbone.features_are_pixels
+        is_fixed = processor["name"] == RESIZE and not model.backbone.features_are_pixels
         if is_fixed and run.feature_cache_gb > 0:
             origin: dict[str, object] = {
                 "weights": model.backbone.fingerprint,
-                "architecture": getattr(model.settings.backbone, "vit_config", None),
+                "settings": _image_settings(model),
                 "processor": processor,
-                "arithmetic": [model.device.type, str(model.dtype)],
-                **model.backbone_code,
+                "arithmetic": [model.device.type, str(model.dtype), HAS_LAVIS],
+                "code": model.backbone_info.file_sha256,
             }
             self._cache = FeatureCache(cache_dir / "features", origin, run.feature_cache_gb)
 
@@ -123,7 +131,7 @@ class BatchSource:
         handled exactly once, and the results depend neither on the number of ranks nor on what the journal held."""
         seed, rank, ranks = random.getrandbits(63), get_rank(), get_world_size()
         batches = chunks(records, self._run.batch_size_eval)
-        done = journal.begin_pass(label, records) if journal else []
+        done = journal.begin_pass(label, [(r.id, r.image, r.question) for r in records]) if journal else []
         left = range(len(done), len(batches))
         mine = left[rank::ranks]
         with closing(self.load(images, batches, mine)) as loaded, progress(total=len(mine), desc=label) as bar:

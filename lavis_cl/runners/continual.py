@@ -2,138 +2,131 @@
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from statistics import fmean
 from typing import Any
 
-import torch
-from lavis.common.dist_utils import get_world_size, is_main_process
-from lavis.common.registry import registry
-from lavis.runners.runner_base import RunnerBase
-
+from lavis_cl.backbones.base import Generation
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import Record
-from lavis_cl.errors import UserError, located
+from lavis_cl.errors import UserError, error_context
+from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.metrics.tally import CHECKPOINT, after_task
-from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.ranks import barrier, gather, get_world_size, is_first_process
 from lavis_cl.runners.batches import BatchSource
-from lavis_cl.runners.config import ContinualConfig
-from lavis_cl.runners.curves import Curves
-from lavis_cl.runners.devices import barrier, gather
-from lavis_cl.runners.journal import Journal
+from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.provenance import provenance
-from lavis_cl.runners.run_folder import RunFolder
-from lavis_cl.runners.scoring import Scoring
+from lavis_cl.runners.resuming import carried_on, restore_latest
+from lavis_cl.runners.scoring import Scoring, write_thumbnail
 from lavis_cl.runners.snapshots import Snapshots
-from lavis_cl.runners.steps import Stages, by_object_group
+from lavis_cl.runners.steps import ByGroup, by_object_group
 from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.runners.training import Training
 from lavis_cl.seeds import seed_everything, short_hash, stable_hash
-from lavis_cl.tasks.continual_vqa import ContinualVQATask
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.curves import Curves
+from lavis_cl.storage.journal import Journal
+from lavis_cl.storage.results import Results, TrainingLog
+from lavis_cl.storage.run_folder import RunFolder
 
-_KEPT_WITH_CHECKPOINT = (
-    *("benchmark", "seed", "config", "data_sha256", "data_root", "method_file_sha256", "continued_from"),
-    *("backbone", "versions"),
-)
 logger = logging.getLogger(__name__)
 
 
-@registry.register_runner("runner_continual")
-class RunnerContinual(RunnerBase):
-    """LAVIS's runner has one optimiser, one DDP wrapper, and checkpoints without frozen weights. Here the first two
-    are made anew for each task, and a checkpoint keeps the frozen experts."""
+class ContinualRunner:
+    """Each task gets a new optimiser and DDP wrapper, and its checkpoint keeps the frozen experts too."""
 
-    def __init__(
-        self, cfg: ContinualConfig, task: ContinualVQATask, model: ContinualModel, datasets: Benchmark, job_id: str = ""
-    ) -> None:
-        super().__init__(cfg, task, model, datasets, job_id)
-        self.run = cfg.run
-        self.tasks = datasets.tasks
-        self.earlier = cfg.base.tasks if cfg.base else []
-        self.lessons = model.method.lessons(self.tasks)
-        self.folder = RunFolder(self.output_dir)
-        self.about = provenance(cfg, datasets, model)
-        processors = cfg.image_processors
-        self.sources = {mode: BatchSource(model, p, datasets.cache_dir, cfg.run) for mode, p in processors.items()}
+    def __init__(self, experiment: Experiment, model: ContinualModel, benchmark: Benchmark) -> None:
+        self.experiment, self.model, self.benchmark = experiment, model, benchmark
+        self.run, self.tasks = experiment.run, benchmark.tasks
+        self.earlier = experiment.base.tasks if experiment.base else []
+        self.task_sets = model.method.task_sets(self.tasks)
+        self.folder = RunFolder(experiment.output_dir)
+        processors = experiment.image_processors
+        self.sources = {mode: BatchSource(model, p, benchmark.cache_dir, self.run) for mode, p in processors.items()}
         if processors["train"] == processors["eval"]:  # one feature cache, and so one budget
             self.sources["train"] = self.sources["eval"]
+        # For those who watch a run, as the contract does.
+        self.on_snapshot: Callable[[], None] = lambda: None
+        self.on_task_learned: Callable[[], None] = lambda: None
+        self._provenance = provenance(experiment, benchmark, model)
+        self._logs: list[TrainingLog] = []
 
-    @property
-    def model(self) -> ContinualModel:
-        return self._model
-
-    @property
-    def device(self) -> torch.device:
-        return self.model.device
-
-    @property
-    def use_distributed(self) -> bool:
-        return get_world_size() > 1
-
-    def setup_output_dir(self) -> None:
-        self.output_dir = self.config.output_dir
-
-    def train(self) -> dict[str, Any]:
-        """Runs whatever the output folder does not hold yet, and returns the results."""
-        stored, new_id = self.folder.read_results(), short_hash(self.about)
-        scoring = self._scoring(self.folder, stored or self.about | {"run_id": new_id, "training": []})
-        self._run_id: str | None = scoring.results.get("run_id")
+    def train(self) -> Results:
+        """Runs whatever the output folder does not hold yet."""
+        stored = self.folder.read_results()
+        self._provenance = carried_on(stored, self._provenance, self.folder.path)
+        scoring = Scoring(
+            self.model, self.benchmark, self.sources["eval"], self.run, self.folder, self._provenance, stored
+        )
         barrier()  # all ranks have seen the same results before one writes to them
-        results = scoring.results
-        if self.config.base:
-            self.model.check_checkpoint(self.config.base)
-        if stored:
-            self._resume(scoring)
-        else:  # no results.json vouches for the settings yet, so the folder's name does
-            with located("scoring the bare backbone"):
-                self._score_zero_shot(scoring, self._enter(f"zero_shot_{new_id}"))
-                self.folder.drop_progress()
-        if self.config.base and not self.model.method.tasks and not results["complete"]:
-            self.model.restore(self.config.base)
-
-        steps = sum(task["steps"] for task in results["training"]) + self._snapshots().steps
-        with closing(Curves(self.output_dir / "tensorboard" if self.run.tensorboard else None, steps)) as curves:
-            for lesson in self.lessons[len(results["matrix"]) :]:
-                learned, name = self.tasks.index(lesson[-1]) + 1, " + ".join(lesson)
-                if len(self.model.method.tasks) < len(self.earlier) + learned:
-                    self._learn(lesson, curves, results)
-                results["kept_bytes"] = results["training"][-1]["kept_bytes"]
-                with located(f"scoring after task '{name}'"):
-                    scoring.row(after_task(learned), self.tasks[:learned], self._enter(f"scores_{learned:02d}"))
-                row, routing = results["matrix"][-1], results["routing"][-1]
-                routed = f", routed right {fmean(routing):.2f}" if routing else ""
-                logger.info("After %s: mean accuracy %.2f%s, per task %s", name, fmean(row), routed, row)
-                curves.record({f"accuracy/{task}": value for task, value in zip(self.tasks, row, strict=False)})
-                curves.record({"tasks_so_far/accuracy": fmean(row)})
+        if self.experiment.base:
+            self.model.check_weights(self.experiment.base)
+        results = self._resume(scoring, stored) if stored else self._begin(scoring)
+        if not results.complete:
+            if self.experiment.base and not self.model.method.tasks:
+                self.model.restore(self.experiment.base)
+            steps = sum(log.steps for log in self._logs) + self._snapshots().steps
+            with closing(Curves(self.folder.path / "tensorboard" if self.run.tensorboard else None, steps)) as curves:
+                for index in range(len(results.matrix), len(self.task_sets)):
+                    if len(self._logs) == index:  # else it was saved, and only its scores are missing
+                        self._learn(self.task_sets[index], curves)
+                    results = self._score(scoring, self.task_sets[index], curves)
         self.folder.drop_progress()
         return results
 
-    def evaluate(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        """Scores the bare backbone and then the checkpoint."""
+    def evaluate(self) -> Results:
+        """Scores the bare backbone and then `model.checkpoint`."""
+        checkpoint: Any = self.experiment.checkpoint
         # Named by what was scored and how, so that one evaluation never replaces a different one.
-        variant = short_hash((self.about, checkpoint.about))
+        variant = short_hash((self._provenance.model_dump(), checkpoint.metadata.model_dump()))
         name = f"task_{len(checkpoint.tasks):02d}_{self.run.eval_split}_{variant}"
-        folder = RunFolder(self.output_dir / "evaluations" / name)
-        trained = checkpoint.about["run"]
-        origin = {"checkpoint": str(checkpoint.folder), "trained": trained, "seed": trained["seed"]}
-        scoring = self._scoring(folder, self.about | origin)
-        self.model.check_checkpoint(checkpoint)
-        with folder.held():
+        self.folder, trained = RunFolder(self.folder.path / "evaluations" / name), checkpoint.metadata.run
+        origin = {"checkpoint": str(checkpoint.folder), "trained": trained, "seed": trained.seed}
+        self._provenance = self._provenance.model_copy(update=origin)
+        scoring = Scoring(self.model, self.benchmark, self.sources["eval"], self.run, self.folder, self._provenance)
+        self.model.check_weights(checkpoint)
+        with self.folder.held():
             self._score_zero_shot(scoring)
             self.model.restore(checkpoint)
             scoring.row(CHECKPOINT, self.tasks)
-        logger.info("Wrote %s", folder.results_file)
-        return scoring.results
+            results = self._publish(scoring)
+        logger.info("Wrote %s", self.folder.results_file)
+        return results
 
-    def _scoring(self, folder: RunFolder, results: dict[str, Any]) -> Scoring:
-        return Scoring(self.model, self.task, self.datasets, self.sources["eval"], self.run, folder, results)
+    def _begin(self, scoring: Scoring) -> Results:
+        # No results.json vouches for the settings yet, so the name of the phase does.
+        with error_context("scoring the bare backbone"):
+            results = self._score_zero_shot(scoring, self._enter(f"zero_shot_{self._provenance.run_id}"))
+            self.folder.drop_progress()
+        return results
+
+    def _resume(self, scoring: Scoring, stored: Results) -> Results:
+        self._logs = restore_latest(self.model, self.folder, self.run)
+        if stored.complete and len(self._logs) == len(stored.matrix):
+            logger.info("%s holds the finished run.", self.folder.path)
+            return stored
+        if self._logs:
+            logger.info("Resuming after task %d of %d.", len(self.model.method.tasks), self._total)
+        if len(self._logs) >= len(stored.matrix):
+            return stored
+        logger.warning(
+            "%d tasks were scored, but only %d are saved; the others are learned again.",
+            *(len(stored.matrix), len(self._logs)),
+        )
+        scoring.go_back(len(self._logs))
+        return self._publish(scoring)
+
+    def _publish(self, scoring: Scoring) -> Results:
+        results = Results.of(self._provenance, scoring.measurements(), self._logs)
+        self.folder.write_results(results)
+        return results
 
     def _enter(self, phase: str) -> Journal:
         """Returns the phase's journal, and deletes the work in progress of the earlier phases."""
         self.folder.drop_progress(keep=self.folder.progress(phase))
-        return Journal(self.folder.progress(phase), self._run_id)
+        return Journal(self.folder.progress(phase), self._provenance.run_id, kinds=(Generation, Prediction))
 
     @property
     def _next_task(self) -> str:
@@ -144,89 +137,74 @@ class RunnerContinual(RunnerBase):
         return len(self.earlier) + len(self.tasks)
 
     def _snapshots(self) -> Snapshots:
-        return Snapshots(self.folder.progress(self._next_task), self.model, self.run, self._run_id)
+        folder = self.folder.progress(self._next_task)
+        return Snapshots(folder, self.model, self.run, self._provenance.run_id, self.on_snapshot)
 
-    def _score_zero_shot(self, scoring: Scoring, journal: Journal | None = None) -> None:
+    def _score_zero_shot(self, scoring: Scoring, journal: Journal | None = None) -> Results:
         scoring.zero_shot(journal)
-        row = scoring.results["zero_shot"]
-        logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(row), row)
+        results = self._publish(scoring)
+        logger.info("Zero-shot: mean accuracy %.2f, per task %s", fmean(results.zero_shot), results.zero_shot)
+        return results
 
-    def _resume(self, scoring: Scoring) -> None:
-        results = scoring.results
-        if results["backbone"] != self.about["backbone"]:
-            raise UserError(f"{self.output_dir} holds a run with other backbone weights or another precision")
-        try:
-            if checkpoint := Checkpoint.latest(self.output_dir):
-                checkpoint.check_belongs(self.folder)
-                self.model.restore(checkpoint)
-        except UserError as error:
-            raise UserError(f"{error}; delete that checkpoint's folder to go back to the one before") from None
-        learned, scored = len(checkpoint.about["run"]["training"]) if checkpoint else 0, len(results["matrix"])
-        if results["complete"] and learned == scored:
-            logger.info("%s holds the finished run.", self.output_dir)
-            return
-        results |= {key: self.about[key] for key in ("config", "data_root")}  # the data may have moved
-        if (versions := self.about["versions"]) not in [results["versions"], *results.get("resumed_with", ())]:
-            results["resumed_with"] = [*results.get("resumed_with", ()), versions]
-            logger.warning("The run began with %s, and goes on with %s.", results["versions"], versions)
-        if learned > scored + 1:
-            raise UserError(f"cannot resume {self.output_dir}: {scored} tasks are scored, but {learned} are saved")
-        if learned < scored:
-            logger.warning(
-                "%d tasks were scored, but only %d are saved; the others are learned again.", scored, learned
-            )
-            scoring.go_back(learned)
-        if checkpoint:
-            results["training"] += checkpoint.about["run"]["training"][len(results["training"]) :]
-            last = results["training"][-1]
-            logger.info("Resuming after task %d of %d.", len(checkpoint.tasks), self._total)
-            if last["world_size"] != get_world_size():
-                logger.warning(
-                    "The run began on %d ranks with steps of %d samples, and goes on with %d and %d. It is no longer "
-                    "bit-exact.",
-                    *(last["world_size"], last["global_batch_size"]),
-                    *(get_world_size(), self.run.step_size(get_world_size())),
-                )
+    def _score(self, scoring: Scoring, tasks: list[str], curves: Curves) -> Results:
+        learned, name = self.tasks.index(tasks[-1]) + 1, " + ".join(tasks)
+        with error_context(f"scoring after task '{name}'"):
+            scoring.row(after_task(learned), self.tasks[:learned], self._enter(f"scores_{learned:02d}"))
+            results = self._publish(scoring)
+        row, routing = results.matrix[-1], results.routing[-1]
+        routed = f", routed right {fmean(routing):.2f}" if routing else ""
+        logger.info("After %s: mean accuracy %.2f%s, per task %s", name, fmean(row), routed, row)
+        curves.record({f"accuracy/{task}": value for task, value in zip(self.tasks, row, strict=False)})
+        curves.record({"tasks_so_far/accuracy": fmean(row)})
+        return results
 
-    def _learn(self, lesson: list[str], curves: Curves, results: dict[str, Any]) -> None:
-        """Trains and saves, and adds the task's entry to `results["training"]`."""
-        index, name, started = len(self.model.method.tasks), " + ".join(lesson), time.monotonic()
-        shards = [self.datasets.splits["train"][task] for task in lesson]
-        with located(f"preparing task '{name}'"):
+    def _learn(self, tasks: list[str], curves: Curves) -> None:
+        """Trains on these tasks at once, and saves."""
+        index, name, started = len(self.model.method.tasks), " + ".join(tasks), time.monotonic()
+        shards = [self.benchmark.splits["train"][task] for task in tasks]
+        with error_context(f"preparing task '{name}'"):
             journal, snapshots = self._enter(self._next_task), self._snapshots()
-            current = CurrentTask(name, shards, self.datasets.unlabelled, self.model, self.sources)
+            current = CurrentTask(name, shards, self.benchmark.unlabelled, self.model, self.sources)
             logger.info("Task %d of %d: %s, %d questions", index + 1, self._total, name, len(current.records))
-            entry: dict[str, Any] = {"task": name, "tasks": lesson, **self._check_texts(current.records)}
+            unwritable, cut = self._check_texts(current.records)
             seed_everything(self.run.seed, "begin", index)
-            for task in lesson:
+            for task in tasks:
                 self.model.add_task(task)
             current.journal = journal
             records = self.model.method.begin_task(current)
             current.journal = None  # it serves what a restart repeats in the same order, which training is not
-        stages: Stages = {None: records}
-        if self.datasets.about["object_groups"] and len(lesson) == 1:  # what mixes tasks mixes their groups too
-            stages = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
-
-        entry |= Training(self.model, current, self.sources["train"], self.run, curves, snapshots).run(stages)
-        with located(f"finishing task '{name}'"):
+        groups: ByGroup = {None: records}
+        if self.benchmark.info.object_groups and len(tasks) == 1:  # what mixes tasks mixes their groups too
+            groups = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
+        trained = Training(self.model, current, self.sources["train"], self.run, curves, snapshots).run(groups)
+        with error_context(f"finishing task '{name}'"):
             seed_everything(self.run.seed, "end", index)
             report = self._finish(current)
-            entry["trainable_parameters"] += current.fitted_parameters
-            entry |= {"samples": len(records), "router_parameters": current.fitted_parameters}
-            entry |= {"seconds": round(time.monotonic() - started, 1), "kept_bytes": self.model.kept_bytes()}
-            results["training"].append(entry | report)
-            if is_main_process():
-                self._save(results)
+            figures = {
+                "tasks": tasks,
+                "samples": len(records),
+                "unwritable_answers": unwritable,
+                "cut_texts": cut,
+                "trainable_parameters": trained.trainable_parameters + current.fitted_parameters,
+                "router_parameters": current.fitted_parameters,
+                "seconds": round(time.monotonic() - started, 1),
+                "kept_bytes": self.model.kept_bytes(),
+            }
+            self._logs.append(log := trained.model_copy(update=figures).with_report(report))
+            if is_first_process():
+                self._save()
         for part in shards:
             part.release()
         logger.info(
             "Learned %s from %d samples in %.0f s: %s trainable parameters, loss per epoch %s (on average %s)",
-            *(name, len(records), entry["seconds"], f"{entry['trainable_parameters']:,}"),
-            " ".join(f"{loss:.3f}" for loss in entry["epoch_losses"]),
-            ", ".join(f"{term} {value:.3g}" for term, value in entry["loss_terms"].items()),
+            *(name, log.samples, log.seconds, f"{log.trainable_parameters:,}"),
+            " ".join(f"{loss:.3f}" for loss in log.epoch_losses),
+            ", ".join(f"{term} {value:.3g}" for term, value in log.loss_terms.items()),
         )
+        self.on_task_learned()
 
-    def _check_texts(self, records: Sequence[Record]) -> dict[str, int]:
+    def _check_texts(self, records: Sequence[Record]) -> tuple[int, int]:
+        """How many answers cannot be written, and how many texts are cut."""
         backbone = self.model.backbone
         if unwritable := backbone.unwritable({record.target for record in records}):
             logger.warning(
@@ -236,23 +214,23 @@ class RunnerContinual(RunnerBase):
             )
         if cut := backbone.count_cut(text for r in records for text in (backbone.prompt(r.question), r.target)):
             logger.warning("%d of the task's texts are longer than model.max_text_tokens, and are cut.", cut)
-        return {"unwritable_answers": len(unwritable), "cut_texts": cut}
+        return len(unwritable), cut
 
     def _finish(self, current: CurrentTask) -> dict[str, Any]:
         """Returns the method's report."""
         report = self.model.method.end_task(current) or {}
         for example in report.get("examples", ()):
-            example["thumbnail"] = self.folder.write_thumbnail(current.images[example["image"]])
-        if self.use_distributed and len(set(gather(self.model.learned_sha256()))) > 1:
+            example["thumbnail"] = write_thumbnail(self.folder, current.images[example["image"]])
+        if get_world_size() > 1 and len(set(gather(self.model.learned_sha256()))) > 1:
             raise UserError("the ranks hold different weights or state")
         return report
 
-    def _save(self, results: dict[str, Any]) -> None:
+    def _save(self) -> None:
         """The earlier tasks' examples stay in the results alone: they grow with the square of the number of tasks."""
-        *earlier, last = results["training"]
-        earlier = [{key: value for key, value in entry.items() if key != "examples"} for entry in earlier]
-        run = {key: (self.about | results)[key] for key in _KEPT_WITH_CHECKPOINT} | {"training": [*earlier, last]}
-        self.model.save_checkpoint(Checkpoint.folder_for(self.output_dir, len(self.model.method.tasks)), run)
+        *earlier, last = self._logs
+        earlier = [log.with_report({k: v for k, v in log.report.items() if k != "examples"}) for log in earlier]
+        folder = Checkpoint.folder_for(self.folder.path, len(self.model.method.tasks))
+        self.model.save_checkpoint(folder, self._provenance.record([*earlier, last]))
         if self.run.keep_checkpoints:
-            for folder in Checkpoint.folders(self.output_dir)[: -self.run.keep_checkpoints]:
-                Checkpoint.delete(folder)
+            for older in Checkpoint.folders(self.folder.path)[: -self.run.keep_checkpoints]:
+                Checkpoint.delete(older)

@@ -1,18 +1,17 @@
-"""What an optimiser step is made of: accumulation, the learning-rate schedule and the exchange of gradients."""
+"""What an optimiser step is made of: the optimiser, accumulation and the exchange of gradients."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
 import torch
-from lavis.common.dist_utils import get_world_size
-from lavis.common.registry import registry
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from lavis_cl.config.run import RunSettings
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
-from lavis_cl.runners.settings import RunSettings
+from lavis_cl.ranks import get_world_size
 
 
 class _Trainable(nn.Module):
@@ -50,31 +49,6 @@ class Objective:
             terms |= {name: terms.get(name, 0) + weight * term for name, term in output["terms"].items()}
             notes += output["notes"] if weight else []
         return {name: term.item() for name, term in terms.items()}, notes
-
-
-class Schedule:
-    """Drives a LAVIS scheduler, whose warm-up would otherwise end with the first epoch, step by step."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, run: RunSettings, steps_per_epoch: int) -> None:
-        self._optimizer = optimizer
-        self._steps_per_epoch = steps_per_epoch
-        self.warmup_steps = min(run.warmup_steps, int(run.max_warmup_fraction * run.max_epoch * steps_per_epoch))
-        self._scheduler = registry.get_lr_scheduler_class(run.lr_sched)(
-            optimizer=optimizer,
-            max_epoch=run.max_epoch - self.warmup_steps / steps_per_epoch,
-            min_lr=run.min_lr,
-            init_lr=run.init_lr,
-            decay_rate=run.lr_decay_rate,
-            warmup_start_lr=run.warmup_lr,
-            warmup_steps=self.warmup_steps,
-        )
-
-    def set_step(self, step: int) -> None:
-        """`step` counts from 0, across epochs."""
-        epochs_since_warmup = max(0, step - self.warmup_steps) / self._steps_per_epoch
-        self._scheduler.step(cur_epoch=epochs_since_warmup, cur_step=step + 1)
-        for group in self._optimizer.param_groups:
-            group["lr"] *= group["lr_scale"]
 
 
 def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.AdamW:

@@ -1,32 +1,56 @@
-"""Has the model answer the held-out questions, one stage at a time, and keeps the run's results up to date."""
+"""Has the model answer the held-out questions, one stage at a time."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
-from lavis.common.dist_utils import is_main_process
 
+from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.base import Benchmark
+from lavis_cl.datasets.images import thumbnail
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
+from lavis_cl.methods.base import Batch
+from lavis_cl.methods.experts import as_experts, promises_final_experts
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.ranks import gather
 from lavis_cl.runners.batches import BatchSource, Images, chunks
-from lavis_cl.runners.devices import gather
-from lavis_cl.runners.journal import Journal
-from lavis_cl.runners.run_folder import RunFolder
-from lavis_cl.runners.settings import RunSettings
 from lavis_cl.seeds import seed_everything, stable_hash
-from lavis_cl.tasks.continual_vqa import ContinualVQATask
+from lavis_cl.storage.journal import Journal
+from lavis_cl.storage.results import Measurements, Provenance, WrongAnswer
+from lavis_cl.storage.stored_run import StoredRun
 
 WRONG_ANSWERS_PER_TASK = 4
 SPOT_CHECKS_PER_EXPERT = 64
 _Key = tuple[str, str, str | None]  # task, question id and expert
 logger = logging.getLogger(__name__)
+
+
+def predict(model: ContinualModel, batch: Batch, expert: int | None = None) -> list[Prediction]:
+    """The model sees images and questions, and nothing else of the records. `expert` overrules its router."""
+    answers = model.answer(batch.features, batch.questions, expert)
+    return [
+        Prediction(
+            id=record.id,
+            task=record.task,
+            combines=record.combines,
+            group=record.group,
+            image=record.image,
+            question=record.question,
+            references=record.answers,
+            prediction=answer.text,
+            expert=None if answer.expert is None else model.method.tasks[answer.expert],
+        )
+        for record, answer in zip(batch.records, answers, strict=True)
+    ]
+
+
+def write_thumbnail(folder: StoredRun, image: StoredImage) -> str:
+    return folder.write_thumbnail(image.sha256, lambda: thumbnail(image.read(), image.sha256))
 
 
 def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
@@ -42,31 +66,38 @@ def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
 
 
 class Scoring:
-    """`results` starts as the description of a run, or as what an interrupted one had stored."""
-
     def __init__(
         self,
         model: ContinualModel,
-        task: ContinualVQATask,
         benchmark: Benchmark,
         source: BatchSource,
         run: RunSettings,
-        folder: RunFolder,
-        results: dict[str, Any],
+        folder: StoredRun,
+        provenance: Provenance,
+        stored: Measurements | None = None,
     ) -> None:
-        self.results = results
-        self._model, self._task, self._source, self._run, self._folder = model, task, source, run, folder
-        self._shards = {name: benchmark.splits[run.eval_split][name] for name in results["tasks"]}
+        """`stored` is what an interrupted run had measured."""
+        self._model, self._source, self._run, self._folder, self._provenance = model, source, run, folder, provenance
+        self._shards = {name: benchmark.splits[run.eval_split][name] for name in provenance.tasks}
         self._compositional = benchmark.splits.get(tally.COMPOSITIONAL, {})
-        self._stages = {stage: folder.predictions(stage) for stage in results.get("stages", ())}
+        self._stages = {stage: folder.predictions(stage) for stage in stored.stages} if stored else {}
+        self._checksums = dict(stored.stages_sha256) if stored else {}
+        self._cut_questions = stored.cut_questions if stored else 0
+        self._wrong: list[WrongAnswer] = []
         self._journal: Journal | None = None
 
+    def measurements(self) -> Measurements:
+        return Measurements(
+            **dict(self._provenance.tally(self._stages)),
+            stages_sha256={stage: self._checksums[stage] for stage in self._stages},
+            cut_questions=self._cut_questions,
+            wrong_answers=self._wrong,
+        )
+
     def zero_shot(self, journal: Journal | None = None) -> None:
-        self._journal = journal
-        self.results["cut_questions"] = self._count_cut()
+        self._journal, self._cut_questions = journal, self._count_cut()
         self._predict(tally.ZERO_SHOT, self._shards)
         self._predict(tally.COMPOSITIONAL_ZERO_SHOT, self._compositional)
-        self._publish()
 
     def row(self, stage: str, tasks: Sequence[str], journal: Journal | None = None) -> None:
         """Scores `tasks`. When they are all there are, the measurements of the finished model follow."""
@@ -80,16 +111,12 @@ class Scoring:
                 for expert in range(len(self._model.method.tasks)):
                     self._predict(tally.by_expert(expert), self._shards, expert=expert)
                     self._predict(tally.compositional_by_expert(expert), self._compositional, expert=expert)
-            self.results["wrong_answers"] = self._wrong_answers(self._stages[stage])
-        self._publish()
+            self._wrong = self._wrong_answers(self._stages[stage])
 
     def go_back(self, rows: int) -> None:
         """Forgets all but the first `rows` rows of the matrix."""
         kept = {tally.ZERO_SHOT, tally.COMPOSITIONAL_ZERO_SHOT, *[*filter(tally.is_row, self._stages)][:rows]}
         self._stages = {stage: lines for stage, lines in self._stages.items() if stage in kept}
-        self.results.pop("wrong_answers", None)
-        del self.results["training"][rows:]
-        self._publish()
 
     def _predict(
         self, stage: str, shards: Mapping[str, ShardSet], shuffled: bool = False, expert: int | None = None
@@ -106,10 +133,8 @@ class Scoring:
                 continue
             predictions += self._answer(stage, images, records, expert, self._known_answers() if is_plain else {})
         if predictions:
-            self._stages[stage] = tally.score_stage(stage, predictions, self.results)
-            self._folder.write_predictions(stage, self._stages[stage])
-            if is_main_process():
-                self.results.setdefault("stages_sha256", {})[stage] = self._folder.predictions_sha256(stage)
+            self._stages[stage] = self._provenance.score(stage, predictions)
+            self._checksums[stage] = self._folder.write_predictions(stage, self._stages[stage])
 
     def _answer(
         self,
@@ -125,7 +150,7 @@ class Scoring:
 
         def ask(rows: list[int]) -> dict[int, Prediction]:
             rows.sort(key=lambda row: (experts[row] or "", len(records[row].question)))  # whole batches, little padding
-            step = partial(self._task.valid_step, self._model, expert=expert)
+            step = partial(predict, self._model, expert=expert)
             answered = self._source.map(step, images, [records[row] for row in rows], stage, self._journal)
             return dict(zip(rows, answered, strict=True))
 
@@ -149,12 +174,12 @@ class Scoring:
     def _final_experts(self, records: Sequence[Record], expert: int | None) -> Sequence[str | None]:
         """Which expert will answer each record, if the method promises that an expert's answers never change."""
         method = self._model.method
-        if not method.tasks or not vars(type(method)).get("experts_are_final"):
+        if not method.tasks or not promises_final_experts(method):
             return [None] * len(records)
         if expert is not None:
             return [method.tasks[expert]] * len(records)
         batches = chunks([record.question for record in records], self._run.batch_size_eval)
-        routes = [route for questions in batches for route in method.route(questions)]
+        routes = [route for questions in batches for route in as_experts(method).route(questions)]
         return [method.tasks[route] for route in gather(routes)[0]]  # GPUs may round differently, and ranks must agree
 
     def _known_answers(self) -> dict[_Key, Prediction]:
@@ -169,13 +194,9 @@ class Scoring:
             logger.warning("%d scored questions are longer than model.max_text_tokens, and are cut.", count)
         return count
 
-    def _wrong_answers(self, predictions: Sequence[Prediction]) -> list[dict[str, Any]]:
+    def _wrong_answers(self, predictions: Sequence[Prediction]) -> list[WrongAnswer]:
         return [
-            {"task": task, "id": p.id, "thumbnail": self._folder.write_thumbnail(self._shards[task].images[p.image])}
+            WrongAnswer(task=task, id=p.id, thumbnail=write_thumbnail(self._folder, self._shards[task].images[p.image]))
             for task, lines in by_task(predictions).items()
             for p in [p for p in lines if p.score == 0][:WRONG_ANSWERS_PER_TASK]
         ]
-
-    def _publish(self) -> None:
-        self.results |= tally.tally(self._stages, self.results)
-        self._folder.write_results(self.results)

@@ -8,33 +8,21 @@ import logging
 import random
 import time
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from lavis.common.dist_utils import get_rank, get_world_size, is_main_process
 
+from lavis_cl.config.run import RunSettings
 from lavis_cl.errors import UserError
-from lavis_cl.files import check_guards
-from lavis_cl.models.checkpoint import Checkpoint
 from lavis_cl.models.continual import ContinualModel
-from lavis_cl.runners.devices import barrier, gather
-from lavis_cl.runners.settings import RunSettings
+from lavis_cl.ranks import barrier, gather, get_rank, get_world_size, is_first_process
+from lavis_cl.storage.files import check_guards
+from lavis_cl.storage.snapshot import Position, Snapshot, SnapshotMetadata
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Position:
-    """How far a task's training has come. The order of samples and the learning rate follow from it."""
-
-    records_sha256: str
-    step_size: int
-    steps: int = 0
-    epoch_totals: list[float] = field(default_factory=list)  # of the loss
-    term_totals: dict[str, float] = field(default_factory=dict)
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:
@@ -59,15 +47,15 @@ def _set_random_state(state: dict[str, Any], device: torch.device) -> None:
 class Snapshots:
     """Of one task. Every rank makes the same calls."""
 
-    def __init__(self, folder: Path, model: ContinualModel, run: RunSettings, run_id: str | None) -> None:
+    def __init__(
+        self, folder: Path, model: ContinualModel, run: RunSettings, run_id: str | None, on_save: Callable[[], None]
+    ) -> None:
+        self._on_save = on_save
         self._folder, self._model, self._run, self._run_id = folder, model, run, run_id
         self._saved_at = time.monotonic()
-        self._latest: Path | None = gather(max(self._stored(), default=None))[0]
+        self._latest: Path | None = gather(max(Snapshot.folders(folder), default=None))[0]
         self._optimizer_state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
         self._random_states: list[dict[str, Any]] = []
-
-    def _stored(self) -> list[Path]:
-        return [folder for folder in self._folder.glob(f"step_{'[0-9]' * 9}") if Checkpoint.is_in(folder)]
 
     @property
     def steps(self) -> int:
@@ -81,20 +69,20 @@ class Snapshots:
         return bool(by_steps) or time.monotonic() - self._saved_at >= 60 * self._run.checkpoint_minutes
 
     def save(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
-        about = {
-            "run_id": self._run_id,
-            "position": asdict(position),
-            "random": gather(_random_state(self._model.device)),
-        }
-        if is_main_process():
+        states = gather(_random_state(self._model.device))
+        if is_first_process():
             state = {f"method/{key}": value for key, value in self._model.method.export_state().items()}
             for index, moments in optimizer.state_dict()["state"].items():
                 state |= {f"optimizer/{index}/{key}": tensor for key, tensor in moments.items()}
-            older, folder = self._stored(), self._folder / f"step_{position.steps:09d}"
-            Checkpoint.write(folder, about | {"tasks": self._model.method.tasks}, self._model.learned_tensors(), state)
+            metadata = SnapshotMetadata(
+                tasks=self._model.method.tasks, position=position, random=states, run_id=self._run_id
+            )
+            older, folder = Snapshot.folders(self._folder), Snapshot.folder_for(self._folder, position.steps)
+            Snapshot.write(folder, metadata, self._model.learned_tensors(), state)
             for path in older:
-                Checkpoint.delete(path)
+                Snapshot.delete(path)
         barrier()
+        self._on_save()
         self._saved_at = time.monotonic()
 
     def resume(self, start: Position) -> Position:
@@ -103,10 +91,10 @@ class Snapshots:
         if self._latest is None:
             return start
         try:
-            snapshot = Checkpoint(self._latest)
-            if snapshot.about.get("run_id") != self._run_id:
+            snapshot = Snapshot(self._latest)
+            if snapshot.metadata.run_id != self._run_id:
                 raise UserError(f"{self._latest} was written by another run")
-            position = Position(**snapshot.about["position"])
+            position = snapshot.metadata.position
             if position.records_sha256 != start.records_sha256:
                 raise UserError(f"{self._latest} was trained on other samples than the method now chooses")
             state = snapshot.restore(self._model.learned_tensors())
@@ -116,7 +104,7 @@ class Snapshots:
             _, index, name = key.split("/")
             self._optimizer_state[int(index)][name] = state.pop(key)
         self._model.method.restore_state({key.removeprefix("method/"): value for key, value in state.items()})
-        self._random_states = snapshot.about["random"]
+        self._random_states = snapshot.metadata.random
         logger.info("Resuming after step %d.", position.steps)
         if len(self._random_states) != get_world_size():
             logger.warning(

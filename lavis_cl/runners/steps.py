@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from lavis_cl.datasets.records import Record
 from lavis_cl.runners.batches import chunks
 
-Stages = Mapping[int | None, Sequence[Record]]  # parts of a task that are learned in turn, by object group
+ByGroup = Mapping[int | None, Sequence[Record]]  # parts of a task that are learned in turn, by object group
 
 
-def by_object_group(records: Sequence[Record], real: Sequence[Record], seed: int) -> Stages:
+def by_object_group(records: Sequence[Record], real: Sequence[Record], seed: int) -> ByGroup:
     """VQACL's inner sequence, in random order. A generated record joins its image's group, known from `real`."""
     group_of = {record.image: record.group for record in real}
     groups = sorted({group for group in group_of.values() if group is not None})

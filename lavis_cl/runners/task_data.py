@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import torch
 import torch.distributed as dist
-from lavis.common.dist_utils import get_rank, get_world_size
 from torch import Tensor, nn
 
 from lavis_cl.datasets.records import Record, Sample
@@ -14,8 +13,9 @@ from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
+from lavis_cl.ranks import get_rank, get_world_size
 from lavis_cl.runners.batches import BatchSource
-from lavis_cl.runners.journal import Journal
+from lavis_cl.storage.journal import Journal
 
 T = TypeVar("T")
 

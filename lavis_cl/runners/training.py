@@ -8,24 +8,26 @@ from contextlib import closing
 from typing import Any
 
 import torch
-from lavis.common.dist_utils import get_rank, get_world_size
 from torch import nn
 
+from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.records import Record
-from lavis_cl.errors import Stopped, UserError, located
+from lavis_cl.errors import Stopped, UserError, error_context
 from lavis_cl.methods.base import Batch, Step
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
+from lavis_cl.ranks import gather, get_rank, get_world_size
 from lavis_cl.runners.batches import BatchSource
-from lavis_cl.runners.curves import Curves
-from lavis_cl.runners.devices import gather
-from lavis_cl.runners.optimization import Objective, Schedule, build_optimizer
-from lavis_cl.runners.settings import RunSettings
-from lavis_cl.runners.snapshots import Position, Snapshots
-from lavis_cl.runners.steps import Stages, plan_epoch
+from lavis_cl.runners.optimization import Objective, build_optimizer
+from lavis_cl.runners.schedules import Schedule
+from lavis_cl.runners.snapshots import Snapshots
+from lavis_cl.runners.steps import ByGroup, plan_epoch
 from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.seeds import seed_everything, seeded, stable_hash
+from lavis_cl.storage.curves import Curves
+from lavis_cl.storage.results import TrainingLog
+from lavis_cl.storage.snapshot import Position
 
 
 class Training:
@@ -43,33 +45,38 @@ class Training:
         self._model, self._task, self._source, self._run = model, task, source, run
         self._curves, self._snapshots = curves, snapshots
 
-    def run(self, stages: Stages) -> dict[str, Any]:
-        """Returns figures for the results."""
-        with located(f"task '{self._task.name}', resuming"):
-            self._at = at = self._snapshots.resume(Position(_checksum(stages), self._run.step_size(get_world_size())))
-        epochs = [math.ceil(len(part) / at.step_size) for part in stages.values() for _ in range(self._run.max_epoch)]
+    def run(self, groups: ByGroup) -> TrainingLog:
+        """Returns the figures that training itself knows."""
+        with error_context(f"task '{self._task.name}', resuming"):
+            self._at = at = self._snapshots.resume(Position(_checksum(groups), self._run.step_size(get_world_size())))
+        epochs = [math.ceil(len(part) / at.step_size) for part in groups.values() for _ in range(self._run.max_epoch)]
         self._epoch_steps, self._steps = epochs, sum(epochs)
         at.epoch_totals = at.epoch_totals or [0.0] * len(epochs)
         self._model.train()
         self._bar = progress(total=self._steps, desc=f"{self._task.name}: training", initial=at.steps)
         with self._bar, deferring_signals() as self._stop:
-            done = [self._stage(index, group, records) for index, (group, records) in enumerate(stages.items())]
+            done = [self._train_group(index, group, records) for index, (group, records) in enumerate(groups.items())]
         self._model.eval()
-        return {
-            "trainable_parameters": done[0]["trainable_parameters"],
-            "steps": self._steps,
-            "warmup_steps": sum(stage["warmup_steps"] for stage in done),
-            "global_batch_size": at.step_size,
-            "world_size": get_world_size(),
-            "epoch_losses": [total / steps for total, steps in zip(at.epoch_totals, epochs, strict=True)],
-            "loss_terms": {name: total / self._steps for name, total in at.term_totals.items()},
-            "object_groups": [group for group in stages if group is not None],
-        }
+        parameters, warmups = zip(*done, strict=True)
+        return TrainingLog(
+            task=self._task.name,
+            trainable_parameters=parameters[0],
+            steps=self._steps,
+            warmup_steps=sum(warmups),
+            global_batch_size=at.step_size,
+            world_size=get_world_size(),
+            epoch_losses=[total / steps for total, steps in zip(at.epoch_totals, epochs, strict=True)],
+            loss_terms={name: total / self._steps for name, total in at.term_totals.items()},
+            object_groups=[group for group in groups if group is not None],
+        )
 
-    def _stage(self, index: int, group: int | None, records: Sequence[Record]) -> dict[str, Any]:
-        """What is left of its epochs, with a new optimiser, schedule and DDP wrapper."""
+    def _train_group(self, index: int, group: int | None, records: Sequence[Record]) -> tuple[int, int]:
+        """What is left of its epochs, with a new optimiser, schedule and DDP wrapper.
+
+        Returns how many parameters trained, and how many steps were warm-up.
+        """
         run, at, rank = self._run, self._at, get_rank()
-        stage = [len(self._model.method.tasks), *([] if group is None else [group])]
+        seeds = [len(self._model.method.tasks), *([] if group is None else [group])]
         first_epoch = index * run.max_epoch
         before, per_epoch = sum(self._epoch_steps[:first_epoch]), self._epoch_steps[first_epoch]
         optimizer = build_optimizer(self._model, run)
@@ -78,8 +85,8 @@ class Training:
         if before < at.steps < before + run.max_epoch * per_epoch:
             self._snapshots.restore_optimizer(optimizer)
         for epoch in range((at.steps - before) // per_epoch, run.max_epoch):
-            seed_everything(run.seed, "dropout", *stage, epoch, rank)
-            order = stable_hash(run.seed, "order", *stage, epoch)
+            seed_everything(run.seed, "dropout", *seeds, epoch, rank)
+            order = stable_hash(run.seed, "order", *seeds, epoch)
             steps = plan_epoch(records, order, at.step_size, run.batch_size_train, rank, get_world_size())
             taken = at.steps - before - epoch * per_epoch
             parts = [micro.records for step in steps for micro in step]
@@ -88,12 +95,11 @@ class Training:
                 self._snapshots.restore_random_state()
             with closing(batches):
                 for step in steps[taken:]:
-                    with located(f"task '{self._task.name}', step {at.steps + 1}"):
+                    with error_context(f"task '{self._task.name}', step {at.steps + 1}"):
                         schedule.set_step(at.steps - before)
                         loaded = [(self._source.with_targets(next(batches)), micro.weight) for micro in step]
                         self._step(objective, optimizer, loaded, first_epoch + epoch)
-        count = sum(parameter.numel() for parameter in objective.parameters)
-        return {"trainable_parameters": count, "warmup_steps": schedule.warmup_steps}
+        return sum(parameter.numel() for parameter in objective.parameters), schedule.warmup_steps
 
     def _step(
         self, objective: Objective, optimizer: torch.optim.Optimizer, batches: Sequence[tuple[Batch, float]], epoch: int
@@ -145,9 +151,9 @@ class Training:
         return terms, notes
 
 
-def _checksum(stages: Stages) -> str:
+def _checksum(groups: ByGroup) -> str:
     digest = hashlib.sha256()
-    for record in (record for records in stages.values() for record in records):
+    for record in (record for records in groups.values() for record in records):
         digest.update(repr((record.id, record.image, record.question, tuple(record.answers))).encode())
     return digest.hexdigest()
 

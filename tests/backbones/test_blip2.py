@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from lavis_cl.backbones.base import Decoding, Exercise
+from lavis_cl.backbones.base import AdapterBatch, Decoding
 from lavis_cl.errors import UserError
 from tests.small_models import TINY_T5, build
 from tests.tiny_runs import adapter, tensors, train
@@ -19,7 +19,7 @@ TINY = {"arch": "blip2_t5_cl", "model_type": "tiny"}
 
 def test_confidence_is_the_mean_log_probability_of_the_generated_tokens(small_blip2):
     backbone = build(small_blip2[1]).backbone
-    fused = backbone.fuse(backbone.encode_images(torch.randn(12, 3, 32, 32)), PROMPTS * 3)
+    fused = backbone.encode_prompts(backbone.encode_images(torch.randn(12, 3, 32, 32)), PROMPTS * 3)
     generations = backbone.generate(fused, Decoding(num_beams=1))
     assert {generation.ended for generation in generations} == {True, False}
     for row, generation in enumerate(generations):
@@ -75,10 +75,10 @@ def test_every_placed_adapter_learns_and_acts_in_generation_as_in_training(small
     for parameter in parameters.values():
         parameter.data.normal_(std=0.2)
     features = backbone.encode_images(torch.randn(4, 3, 32, 32))
-    backbone.decode_each([Exercise("a", features, PROMPTS, ANSWERS)])[0].cross_entropy().sum().backward()
+    backbone.decode_each([AdapterBatch("a", features, PROMPTS, ANSWERS)])[0].cross_entropy().sum().backward()
     assert all(parameter.grad.any() for parameter in parameters.values())
     with backbone.adapters.use("a"):
-        found = backbone.search(backbone.fuse(features, PROMPTS), Decoding(num_beams=1))
+        found = backbone.generate_logits(backbone.encode_prompts(features, PROMPTS), Decoding(num_beams=1))
     assert found.logits.argmax(2)[found.mask.bool()].equal(found.targets[found.mask.bool()])
 
 
@@ -123,6 +123,6 @@ def test_a_branch_beside_a_feed_forward_module_acts_only_inside_the_block(small_
         ((32, 48), (48, 32))
     ] * 2
     bare = backbone.query(features)
-    with backbone.beside({places[-1]: torch.sin}):
+    with backbone.parallel_adapters({places[-1]: torch.sin}):
         assert not backbone.query(features).allclose(bare, atol=0.01)
     assert backbone.query(features).equal(bare)

@@ -31,7 +31,7 @@ def features(model):
 
 
 def logits(backbone, features):
-    return backbone.decode(backbone.fuse_questions(features, QUESTIONS), ANSWERS).logits
+    return backbone.decode(backbone.encode_questions(features, QUESTIONS), ANSWERS).logits
 
 
 def add_trained_adapter(backbone, name):
@@ -44,9 +44,10 @@ def add_trained_adapter(backbone, name):
 def test_generation_does_not_depend_on_the_batch(model, features, beams):
     backbone, decoding = model.backbone, Decoding(num_beams=beams)
     with torch.no_grad():
-        together = backbone.generate(backbone.fuse_questions(features, QUESTIONS), decoding)
+        together = backbone.generate(backbone.encode_questions(features, QUESTIONS), decoding)
         alone = [
-            backbone.generate(backbone.fuse_questions(features[[i]], [q]), decoding)[0] for i, q in enumerate(QUESTIONS)
+            backbone.generate(backbone.encode_questions(features[[i]], [q]), decoding)[0]
+            for i, q in enumerate(QUESTIONS)
         ]
     assert [(g.text, g.ended) for g in together] == [(g.text, g.ended) for g in alone]
     assert [g.log_prob for g in together] == pytest.approx([g.log_prob for g in alone], abs=1e-4)
@@ -54,7 +55,7 @@ def test_generation_does_not_depend_on_the_batch(model, features, beams):
 
 def test_loss_does_not_depend_on_padding(model, features):
     def loss(rows):
-        fused = model.backbone.fuse_questions(features[rows], [QUESTIONS[row] for row in rows])
+        fused = model.backbone.encode_questions(features[rows], [QUESTIONS[row] for row in rows])
         return model.backbone.decode(fused, [ANSWERS[row] for row in rows]).cross_entropy()
 
     torch.testing.assert_close(loss([0, 1, 2, 3]), torch.cat([loss([row]) for row in range(4)]), atol=1e-4, rtol=1e-4)

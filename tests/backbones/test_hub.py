@@ -30,7 +30,7 @@ def test_logits_equal_those_of_transformers(language):
     model, path = load(language), HUB / f"{language}_expected.safetensors"
     with safe_open(path, "pt") as file:
         about, expected = json.loads(file.metadata()["about"]), load_file(path)
-    fused = model.backbone.fuse(model.encode_images(expected["pixels"]), about["prompts"])
+    fused = model.backbone.encode_prompts(model.encode_images(expected["pixels"]), about["prompts"])
     ours = model.backbone.decode(fused, about["answers"])
     for row, (logits, mask) in enumerate(zip(ours.logits, ours.mask.bool(), strict=True)):
         torch.testing.assert_close(logits[mask], expected[f"logits_{row}"], atol=1e-4, rtol=1e-4)

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from lavis_cl.backbones.base import Backbone, Decoding, Exercise
+from lavis_cl.backbones.base import AdapterBatch, Backbone, Decoding
 from lavis_cl.backbones.sharing import RememberingLinear, beams_share_source
 from lavis_cl.stack import HAS_LAVIS
 from tests.small_models import build
@@ -38,9 +38,9 @@ def test_remembered_projections_give_the_same_texts_and_gradients(backbone, feat
         written = []
         for name, images in (("a", features), ("b", features), ("b", features.flip(0))):
             with backbone.adapters.use(name), torch.no_grad():
-                written += backbone.generate(backbone.fuse_questions(images, QUESTIONS), Decoding(num_beams=3))
+                written += backbone.generate(backbone.encode_questions(images, QUESTIONS), Decoding(num_beams=3))
         with backbone.adapters.use("b"):
-            loss = backbone.decode(backbone.fuse_questions(images, QUESTIONS), QUESTIONS).cross_entropy().sum()
+            loss = backbone.decode(backbone.encode_questions(images, QUESTIONS), QUESTIONS).cross_entropy().sum()
         return written, torch.autograd.grad(loss, list(backbone.adapters.parameters("b").values()))
 
     written, gradients = work()
@@ -53,7 +53,7 @@ def test_remembered_projections_give_the_same_texts_and_gradients(backbone, feat
 def test_a_source_is_projected_once_for_all_beams_steps_and_confidences(backbone, features):
     layers = [layer for layer in backbone.modules() if isinstance(layer, RememberingLinear)]
     with patch.object(F, "linear", wraps=F.linear) as linear:
-        backbone.generate(backbone.fuse_questions(features, QUESTIONS), Decoding(num_beams=5))
+        backbone.generate(backbone.encode_questions(features, QUESTIONS), Decoding(num_beams=5))
     for layer in layers:
         assert [len(call.args[0]) for call in linear.call_args_list if call.args[1] is layer.weight] == [4]
     assert len(layers) >= (2 if getattr(backbone, "LANGUAGE", "") == "opt" else 6)
@@ -81,13 +81,18 @@ def test_sharing_a_source_equals_copying_it_for_each_beam(samples, beams, positi
 
 @pytest.mark.parametrize("beams", [1, 5])
 def test_writing_without_confidences_gives_the_same_texts(backbone, features, beams):
-    fused, decoding = backbone.fuse_questions(features, QUESTIONS), Decoding(num_beams=beams)
-    assert backbone.write(fused, decoding) == [generation.text for generation in backbone.generate(fused, decoding)]
+    fused, decoding = backbone.encode_questions(features, QUESTIONS), Decoding(num_beams=beams)
+    assert backbone.generate_texts(fused, decoding) == [
+        generation.text for generation in backbone.generate(fused, decoding)
+    ]
 
 
 def test_exercises_decoded_together_have_the_losses_and_gradients_of_separate_ones(backbone, features):
     backbone.adapters.train_only("a", "b")
-    exercises = [Exercise("a", features, QUESTIONS, [*"1234"]), Exercise("b", features[:2], ["x", "y"], QUESTIONS[:2])]
+    exercises = [
+        AdapterBatch("a", features, QUESTIONS, [*"1234"]),
+        AdapterBatch("b", features[:2], ["x", "y"], QUESTIONS[:2]),
+    ]
 
     def work(found):
         losses = torch.cat([logits.cross_entropy() for logits in found])

@@ -145,7 +145,7 @@ def test_an_id_in_both_train_and_test_is_refused(root):
 
 def test_a_repeated_question_without_an_id_is_noted_in_the_results(root):
     (root / "train.csv").write_text(TEST, "utf-8")
-    assert "2 held-out questions also occur in train" in builder("custom", root).about("test")["note"]
+    assert "2 held-out questions also occur in train" in builder("custom", root).info("test").note
 
 
 def test_a_test_task_that_is_never_trained_is_refused(root):

@@ -69,13 +69,13 @@ def test_a_field_that_looks_meant_for_us_is_named_once(tmp_path, caplog, fields,
 
 def test_a_copy_of_a_training_photo_is_noted(tmp_path, caplog):
     write(tmp_path, test=[row("copy.bmp"), row("alike.bmp"), row("copy.bmp", "How?")], train=[row("a.bmp")])
-    assert builder("custom", tmp_path).about("test")["note"] == "The user's own files."  # counting needs no images
+    assert builder("custom", tmp_path).info("test").note == "The user's own files."  # counting needs no images
     write_photo(tmp_path / "a.bmp", 1)
     shutil.copy(tmp_path / "a.bmp", tmp_path / "copy.bmp")
     data = bytearray((tmp_path / "a.bmp").read_bytes())
     data[100] ^= 1
     (tmp_path / "alike.bmp").write_bytes(data)
-    note = builder("custom", tmp_path).about("test")["note"]
+    note = builder("custom", tmp_path).info("test").note
     assert "1 held-out questions also occur in train" in note and note in caplog.text
 
 
@@ -84,7 +84,7 @@ def test_holding_out_notes_a_photo_that_is_parted_from_its_copy(tmp_path):
     for entry in TWENTY:
         write_photo(tmp_path / entry["image"], 0)
     source = builder("custom", tmp_path, val_fraction=0.5)
-    assert f"{counts(source, 'val')['val', 't']} validation questions also occur" in source.about("val")["note"]
+    assert f"{counts(source, 'val')['val', 't']} validation questions also occur" in source.info("val").note
 
 
 def test_tasks_that_the_order_leaves_out_block_nothing(tmp_path, caplog):

@@ -12,8 +12,8 @@ from PIL import Image
 from lavis_cl.cli import main
 from lavis_cl.datasets.images import decode_image
 from lavis_cl.errors import UserError
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
 from tests.made_up_files import builder, gqa_entry, write_gqa, write_photo
 from tests.tiny_runs import CHECKOUT, results
 
@@ -29,7 +29,7 @@ def write(root, train=(LINE,), test=(LINE,)):
 def train(root, *options):
     places = [f"datasets.custom.root={root}", "datasets.custom.cache_dir=pipe:touch ran", "run.output_dir=out"]
     small = ["run.max_epoch=1", "model.method.router_steps=2"]
-    return commands.train(ContinualConfig(CHECKOUT / "projects/custom/blip2_tiny.yaml", [*places, *small, *options]))
+    return driver.train(Experiment(CHECKOUT / "projects/custom/blip2_tiny.yaml", [*places, *small, *options]))
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_text_cut_to_fit_the_model_is_counted_and_reported(tmp_path, monkeypatch
     lines = [LINE | {"question": fits}, LINE | {"question": long}, LINE | {"answer": long}]
     write(tmp_path, train=lines, test=lines)
     outcome = train(tmp_path, "model.max_text_tokens=40")
-    assert (outcome["cut_questions"], outcome["training"][0]["cut_texts"]) == (1, 2) and "are cut" in caplog.text
+    assert (outcome.cut_questions, outcome.training[0].cut_texts) == (1, 2) and "are cut" in caplog.text
     assert main(["report", "out", "--out", "report"]) == 0
     assert "1 scored questions and 2 training texts were cut" in (tmp_path / "report/tables/main.md").read_text("utf-8")
 

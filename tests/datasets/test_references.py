@@ -3,8 +3,8 @@
 import json
 
 import pytest
+from omegaconf import OmegaConf
 
-from lavis_cl.datasets.for_lavis import ScoredQuestions
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import SCORERS
@@ -87,9 +87,13 @@ def test_other_blank_answers_are_refused(tmp_path, answers, message):
         builder("custom", tmp_path)
 
 
+@pytest.mark.lavis
 def test_the_evaluator_of_lavis_is_handed_votes_that_it_can_match(tmp_path):
+    from lavis.common.registry import registry
+
     write(tmp_path, ["two"] * 10, ["A"] * 10)
-    scored: ScoredQuestions = builder("custom", tmp_path, cache_dir=str(tmp_path / "cache")).build_datasets()["test"]
+    section = OmegaConf.create({"data_type": "images", "root": str(tmp_path), "cache_dir": str(tmp_path / "cache")})
+    scored = registry.get_builder_class("custom")(section).build_datasets()["test"]
     with open(scored.coco_fmt_anno_file) as file:
         assert {entry["answers"][0]["answer"] for entry in json.load(file)["annotations"]} == {"2", "a"}
 

@@ -4,7 +4,7 @@ import pytest
 import webdataset
 
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_sealed, write_sealed
+from lavis_cl.storage.files import read_checksummed, write_checksummed
 from tests.made_up_files import builder, gqa_entry, write_gqa, write_photo
 
 TRAIN = {str(n): gqa_entry(f"i{n // 2}", question=f"¿Qué color tiene el nº {n}?") for n in range(10)}
@@ -80,6 +80,6 @@ def test_an_altered_manifest_is_named(root):
 @pytest.mark.parametrize("name", ["pipe:touch ran", "../000000.tar"])
 def test_a_manifest_can_name_only_its_own_tars(root, name):
     manifest = build(root).folder / "manifest.json"
-    write_sealed(manifest, read_sealed(manifest, 1) | {"shards": [name]})
+    write_checksummed(manifest, read_checksummed(manifest, 1) | {"shards": [name]})
     with pytest.raises(UserError, match="not one of its tars"):
         build(root)

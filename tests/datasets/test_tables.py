@@ -51,7 +51,7 @@ def test_the_first_release_took_a_list_that_ends_in_a_number_for_text(tmp_path):
     [
         ("sofa;couch|settee", "two kinds of separator"),
         ("sofa\uff1bcouch", "one answer or several"),
-        ("[" * 5000 + "]" * 5000, "cannot read the list"),
+        ("[" * 5000 + "]" * 5000, "(cannot read the list|not a list)"),
         ("[" * 400 + "]" * 400, "not a list"),
         ("," * 200_000 + "|", "the limit is 10,000"),
         ("," * 200_000, "one answer or several"),

@@ -99,8 +99,8 @@ def test_official_partitions_are_preferred_and_keep_their_own_tasks(tmp_path):
         ("train", "color"): [("1", "val2014/COCO_val2014_000000000007.jpg", "rain")],
         ("test", "color"): [("3", "val2014/COCO_val2014_000000000008.jpg", "sun")],
     }
-    assert not builder("vqacl", tmp_path).about("test")["reconstruction"]
-    assert builder("vqacl", tmp_path, source="vqa_v2").about("test")["reconstruction"]
+    assert not builder("vqacl", tmp_path).info("test").reconstruction
+    assert builder("vqacl", tmp_path, source="vqa_v2").info("test").reconstruction
 
 
 def as_lavis_lists(source, target):
@@ -126,7 +126,7 @@ def test_lavis_lists_give_the_same_records(tmp_path):
     write_vqa(tmp_path / "official", ROWS)
     as_lavis_lists(tmp_path / "official", tmp_path / "lavis")
     assert select(tmp_path / "lavis", image_filter=False) == select(tmp_path / "official", image_filter=False)
-    assert "derived from the text" in builder("vqacl", tmp_path / "lavis").about("test")["note"]
+    assert "derived from the text" in builder("vqacl", tmp_path / "lavis").info("test").note
 
 
 @pytest.mark.real_data

@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from lavis_cl.runners import commands
+from lavis_cl.runners import driver
 from tests.lab import Lab
 from tests.tiny_runs import config
 
@@ -16,6 +16,6 @@ def lab(tmp_path):
             chosen = [f"model.method.{key}={value}" for key, value in {"name": name, **settings}.items()]
             small = ["model.lora.dropout=0", "datasets.scenes.train_scenes=5"]
             project = config(tmp_path, *small, *chosen, *options)
-            return Lab(stack.enter_context(commands.training_runner(project, commands.training_data(project))))
+            return Lab(stack.enter_context(driver.training_runner(project, driver.training_data(project))))
 
         yield make

@@ -4,11 +4,12 @@ import re
 
 import pytest
 
+from lavis_cl.config.user_code import file_sha256
 from lavis_cl.contract import ranks
 from lavis_cl.contract.checks import CHECKS, Case
 from lavis_cl.contract.fixtures import write_projects
 from lavis_cl.methods.registry import METHODS
-from lavis_cl.plugins import file_sha256
+from lavis_cl.stack import HAS_LAVIS
 from tests.tiny_runs import CHECKOUT
 
 # Small buffers, so that they overflow, little work outside training, and settings that let a few steps count.
@@ -33,9 +34,10 @@ VARIANTS = {
     "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),
     "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2 scale=1"),
 }
-BACKBONES = ("blip2", "blip")
+BACKBONES = ("blip2", "blip") if HAS_LAVIS else ("blip2",)
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
-CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES} | VARIANTS
+CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES}
+CASES |= {key: case for key, case in VARIANTS.items() if case[0] in BACKBONES}
 CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES}
 
 

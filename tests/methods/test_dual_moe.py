@@ -6,13 +6,14 @@ import pytest
 import torch
 
 from lavis_cl.backbones.base import Backbone
-from lavis_cl.backbones.lavis.blip2_t5 import Blip2T5Backbone
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.methods.parts.router import LstmRouter
-from lavis_cl.runners.continual import RunnerContinual
-from tests.small_models import build
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.runners.continual import ContinualRunner
+from lavis_cl.storage.checkpoint import Checkpoint
+from tests.small_models import Blip2T5Backbone, build
 from tests.tiny_runs import TASKS, adapter, config, predictions, results, same, tensors, train
 
 QUESTIONS = ["How many circles are there?", "Which shape is red?", "Where are the squares, if there are any?"]
@@ -34,10 +35,10 @@ def test_old_experts_give_bit_identical_logits(finished_run):
     outputs, pixels = [], torch.randn(3, 3, 64, 64)
     for task in (1, 3):
         settings = config(finished_run)
-        model = settings.model_class(settings.model)
-        model.load_checkpoint(finished_run / f"checkpoints/task_{task:02d}")
+        model = ContinualModel(settings.model)
+        model.restore(Checkpoint.find(finished_run / f"checkpoints/task_{task:02d}"))
         with model.backbone.adapters.use("vqa_0"):
-            fused = model.backbone.fuse_questions(model.encode_images(pixels), QUESTIONS)
+            fused = model.backbone.encode_questions(model.encode_images(pixels), QUESTIONS)
             outputs.append(model.backbone.decode(fused, ["2", "circle", "top left"]).logits)
     assert outputs[0].equal(outputs[1])
 
@@ -99,13 +100,13 @@ def test_a_batch_that_mixes_experts_answers_as_its_questions_do_alone(model):
 
 
 def test_a_run_needs_no_training_shards_of_finished_tasks(tmp_path, finished_run):
-    learn = RunnerContinual._learn
+    learn = ContinualRunner._learn
 
-    def learn_then_delete(self, lesson, *arguments):
-        learn(self, lesson, *arguments)
-        shutil.rmtree(self.datasets.splits["train"][lesson[0]].folder)
+    def learn_then_delete(self, tasks, *arguments):
+        learn(self, tasks, *arguments)
+        shutil.rmtree(self.benchmark.splits["train"][tasks[0]].folder)
 
-    with patch.object(RunnerContinual, "_learn", learn_then_delete):
+    with patch.object(ContinualRunner, "_learn", learn_then_delete):
         train(tmp_path / "run", f"datasets.scenes.cache_dir={tmp_path}", "run.feature_cache_gb=0")
     assert not list(tmp_path.glob("shards/scenes/train-*"))
     assert same(tensors(tmp_path / "run", 3), tensors(finished_run, 3))
@@ -181,8 +182,8 @@ def test_the_router_learns_old_tasks_from_all_generated_questions_and_no_real_on
 
 def test_only_a_table_of_answers_is_kept_of_old_data(finished_run):
     settings = config(finished_run)
-    model = settings.model_class(settings.model)
-    model.load_checkpoint(finished_run)
+    model = ContinualModel(settings.model)
+    model.restore(Checkpoint.find(finished_run))
     (tables,) = model.method.export_state().values()
     assert set(tables[0]) == {"1", "2", "3", "4"} and [sum(table.values()) for table in tables] == [25] * 3
     assert results(finished_run)["training"][2]["samples"] > 25

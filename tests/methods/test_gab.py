@@ -23,7 +23,7 @@ def test_the_generator_learns_the_pair_from_the_image_alone(lab):
     with lab.method.using("generator_0"):
         for row, record in enumerate(batch.records):
             text = f"{record.question} {record.target}".lower()
-            output = lab.backbone.decode(lab.backbone.fuse(batch.features[[row]], [""]), [text])
+            output = lab.backbone.decode(lab.backbone.encode_prompts(batch.features[[row]], [""]), [text])
             losses.append(F.cross_entropy(output.logits[0], output.targets[0]).item())
     assert lab.terms() == [near({"answer": lab.ce("vqa", batch), "generation": sum(losses) / 5})]
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from lavis_cl.config.user_code import file_sha256
 from lavis_cl.methods.registry import METHODS
-from lavis_cl.plugins import file_sha256
 from tests.tiny_runs import SMALL_MOE, results, train
 
 OPTIONS = [

@@ -15,16 +15,16 @@ def traffic(lab, first, last, batch):
     """The input of the layer `first`, and the input and final output of `last`, while the method answers."""
     seen = {}
     first, last = map(lab.backbone.get_submodule, (first, last))
-    fuse = lab.backbone.fuse
+    encode = lab.backbone.encode_prompts
 
     def watched(*arguments):  # so that these hooks come after the method's own
         with (
             first.register_forward_pre_hook(lambda _, inputs: seen.update(start=inputs[0])),
             last.register_forward_hook(lambda _, inputs, output: seen.update(input=inputs[0], output=output)),
         ):
-            return fuse(*arguments)
+            return encode(*arguments)
 
-    with patch.object(lab.backbone, "fuse", watched):
+    with patch.object(lab.backbone, "encode_prompts", watched):
         lab.answers = lab.model.answer(batch.features, batch.questions)
     added = array(seen["output"]) - array(seen["input"]) @ array(last.weight).T - array(last.bias)
     return array(seen["start"]), added
@@ -37,7 +37,8 @@ def test_layered_lora_sums_all_pairs_and_trains_the_newest(lab):
     assert (lab.vector("layer_0") == first).all()
     name = lab.backbone.adapter_layers()[0]
     x, added = traffic(lab, name, name, batch)
-    factors = [[array(lab.adapters.parameters(f"layer_{i}")[f"{name}.lora_{f}.weight"]) for f in "AB"] for i in (0, 1)]
+    key = lab.backbone.stored_name(name)
+    factors = [[array(lab.adapters.parameters(f"layer_{i}")[f"{key}.lora_{f}.weight"]) for f in "AB"] for i in (0, 1)]
     assert_allclose(added, sum(0.5 * x @ a.T @ b.T for a, b in factors), atol=1e-5)
     before = lab.method.loss(batch).total.item()
     lab.begin()

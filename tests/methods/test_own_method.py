@@ -6,7 +6,8 @@ from lavis_cl.cli import main
 from lavis_cl.contract.checks import Broken, Case
 from lavis_cl.contract.fixtures import write_projects
 from lavis_cl.errors import UserError
-from lavis_cl.runners import commands
+from lavis_cl.runners import driver
+from lavis_cl.stack import HAS_LAVIS
 from tests.tiny_runs import config, results, train
 
 HEAD = """
@@ -69,7 +70,7 @@ def write(folder, name, body="    pass\n"):
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    return write_projects(tmp_path_factory.mktemp("contract"))["blip"]
+    return [*write_projects(tmp_path_factory.mktemp("contract")).values()][-1]
 
 
 @pytest.mark.parametrize("check", FAULTS)
@@ -82,15 +83,16 @@ def test_check_method_reports_state_that_differs_between_ranks(tmp_path, capsys)
     assert main(["check-method", "diverging", "--options", write(tmp_path, "diverging", DIVERGING)[0]]) == 1
     out, err = capsys.readouterr()
     failed = [line for line in out.splitlines() if line.startswith("FAILED")]
-    assert len(failed) == 2 and all("different weights or state" in line for line in failed)
-    assert "fails 2 of 14 checks" in err
+    backbones = 2 if HAS_LAVIS else 1
+    assert len(failed) == backbones and all("different weights or state" in line for line in failed)
+    assert f"fails {backbones} of {7 * backbones} checks" in err
 
 
 def test_a_run_records_its_methods_file_and_can_be_evaluated_with_it(tmp_path):
     options = write(tmp_path, "recorded")
     outcome = train(tmp_path / "run", *options)
     assert len(outcome["method_file_sha256"]) == 64 and "recorded.py" not in str(results(tmp_path / "run"))
-    scored = commands.evaluate(config(tmp_path / "run", *options, f"model.checkpoint={tmp_path / 'run'}"))
+    scored = driver.evaluate(config(tmp_path / "run", *options, f"model.checkpoint={tmp_path / 'run'}")).as_stored()
     assert scored["matrix"] == outcome["matrix"][-1:]
 
 

@@ -153,7 +153,7 @@ def test_vqacl_answers_with_the_nearest_prototypes_appended(lab):
     lab = lab("vqacl")
     both = lab.learn() + lab.learn()
     lab.method.visual_prototypes[[4, 9]] = torch.tensor(halves(lab, both)[1][:2]).float()
-    with patch.object(lab.backbone, "write", wraps=lab.backbone.write) as write:
+    with patch.object(lab.backbone, "generate_texts", wraps=lab.backbone.generate_texts) as write:
         lab.model.answer(both.features, both.questions)
     fused = write.call_args.args[0]
     tables = array(lab.method.question_prototypes), array(lab.method.visual_prototypes[[4, 9]])

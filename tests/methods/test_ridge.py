@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from measure_router import gqa_questions, measure, vqa_questions
+from router import gqa_questions, measure, vqa_questions
 
+from lavis_cl.config.project_file import read_project
 from lavis_cl.errors import UserError
 from lavis_cl.methods.dual_moe import DualMoESettings
 from lavis_cl.methods.parts.ridge import RidgeRouter, _features
-from lavis_cl.runners.config import ContinualConfig
-from lavis_cl.runners.project_file import read_project
+from lavis_cl.runners.experiment import Experiment
 from tests.tiny_runs import PROJECT, adapter, config, predictions, same, tensors, train
 
 QUESTION = st.lists(st.sampled_from(["how", "many", "what", "is", "the", "red", "色"]), max_size=7).map(" ".join)
@@ -82,7 +82,7 @@ def test_real_questions_are_routed_right_with_honest_confidence(real_data, read,
 def test_dual_moe_and_dual_moe_plus_share_a_project_s_settings_but_for_the_router(in_file, chosen, router):
     project = read_project(PROJECT)
     project.model.method.merge_with(in_file)
-    settings = ContinualConfig(project, [f"model.method.name={chosen}"]).model.method
+    settings = Experiment(project, [f"model.method.name={chosen}"]).model.method
     assert (settings.router, settings.fusion_max_images) == (router, 200)
 
 

@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from lavis.common.vqa_tools.vqa_eval import VQAEval
 
 from lavis_cl.metrics.answers import SCORERS, normalize, official_vqa_accuracy, vqa_accuracy
 
 
 def lavis_scores(pairs):
     """LAVIS's own evaluator on (prediction, references) pairs, in percent."""
+    from lavis.common.vqa_tools.vqa_eval import VQAEval
+
     truth = {
         index: {
             "answers": [{"answer": answer, "answer_id": n} for n, answer in enumerate(references)],
@@ -55,6 +56,7 @@ answers = st.lists(st.sampled_from(["a", "The", "two", "2", "dont", "-", ",", ".
 )
 
 
+@pytest.mark.lavis
 @given(answers, st.lists(answers, min_size=10, max_size=10))
 def test_agrees_with_lavis_on_any_text(prediction, references):
     assume(normalize(prediction) or not any(r and set(r) <= set(".,-") for r in references))  # see the next test
@@ -82,6 +84,7 @@ def test_the_scorer_that_normalises_both_sides(prediction, references, score):
 
 
 @pytest.mark.real_data
+@pytest.mark.lavis
 def test_agrees_with_lavis_on_the_official_partitions(real_data):
     records = [r for path in sorted(real_data.glob("vqacl/Partition_Q/*.json")) for r in json.loads(path.read_text())]
     assert len(records) > 7000

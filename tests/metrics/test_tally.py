@@ -2,7 +2,8 @@ import pytest
 
 from lavis_cl.metrics.disjoint import PREFIXES, styles_for
 from lavis_cl.metrics.predictions import Prediction
-from lavis_cl.metrics.tally import score_stage, tally
+from lavis_cl.metrics.tally import tally
+from lavis_cl.storage.results import BenchmarkInfo, Provenance
 
 
 def lines(expert=None, combines=(), **scores):
@@ -14,10 +15,6 @@ def lines(expert=None, combines=(), **scores):
     ]
 
 
-def about(tasks, novel=None):
-    return {"tasks": list(tasks), "benchmark": {"novel_composition": novel}}
-
-
 def test_the_oracle_takes_the_best_expert_for_each_question():
     stages = {
         "zero_shot": lines(a=[0, 0, 0, 0]),
@@ -25,7 +22,11 @@ def test_the_oracle_takes_the_best_expert_for_each_question():
         "expert_01": lines("a", a=[1, 0, 0.3, 0]),
         "expert_02": lines("b", a=[1, 0.6, 0, 0]),
     }
-    assert tally(stages, about("a"))["experts"] == {"names": ["a", "b"], "matrix": [[32.5], [40]], "oracle": [47.5]}
+    assert tally(stages, ["a"]).experts.model_dump() == {
+        "names": ["a", "b"],
+        "matrix": [[32.5], [40]],
+        "oracle": [47.5],
+    }
 
 
 def test_novel_composition_leaves_out_the_first_task():
@@ -37,7 +38,7 @@ def test_novel_composition_leaves_out_the_first_task():
         "task_04": lines(a=[0, 0], b=[0.3, 1], c=[0.9, 0.6], d=[0, 0.2]),
     }
     novel = {"group": 5, "first_task": "a", "reported_tasks": ["c", "d"]}
-    figures = tally(stages, about("abcd", novel))["novel_composition"]
+    figures = tally(stages, [*"abcd"], novel).novel_composition
     assert figures["novel"].pop("matrix") == [[90], [60, 100], [30, 90, 0]]
     assert figures["novel"] == pytest.approx({"ap": 40, "af": 35, "ap_reported": 45, "af_reported": 10})
     assert (figures["seen"]["ap"], figures["seen"]["af"]) == (60, -15)
@@ -52,7 +53,7 @@ def test_compositional_questions_are_scored_overall_and_per_combination():
         "compositional_zero_shot": stage([0], [1, 0, 0]),
         "compositional": stage([1], [1, 1, 0]),
     }
-    assert tally(stages, about("a"))["compositional"]["tagged"] == {
+    assert tally(stages, ["a"]).compositional["tagged"] == {
         **{"questions": 4, "zero_shot": 25, "accuracy": 75},
         "combinations": [
             {"tasks": ["a", "b"], "questions": 1, "zero_shot": 0, "accuracy": 100},
@@ -62,6 +63,6 @@ def test_compositional_questions_are_scored_overall_and_per_combination():
 
 
 def test_a_tasks_code_counts_as_yes_in_compositional_tests_only():
-    benchmark = {"disjoint_answers": styles_for("ab", PREFIXES)}
-    described = {"benchmark": benchmark, "scorer": "gqa", "compositional_scorers": {"a": "gqa"}}
-    assert [score_stage(stage, lines(a=[0]), described)[0].score for stage in ("compositional", "task_01")] == [1, 0]
+    benchmark = BenchmarkInfo(name="", note="", conditions={}, disjoint_answers=styles_for("ab", PREFIXES))
+    run = Provenance.model_construct(benchmark=benchmark, scorer="gqa", compositional_scorers={"a": "gqa"})
+    assert [run.score(stage, lines(a=[0]))[0].score for stage in ("compositional", "task_01")] == [1, 0]

@@ -15,8 +15,8 @@ from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Entry, compare
 from lavis_cl.reports.figures import charts
 from lavis_cl.reports.markup import Spread
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
 from tests.made_up_files import write_photo
 from tests.tiny_runs import CHECKOUT, PROJECT, SMALL, TASKS, predictions, results, train
 
@@ -27,7 +27,7 @@ VANILLA = "model.method.name=vanilla"
 def runs(tmp_path_factory, finished_run):
     folder = tmp_path_factory.mktemp("runs")
     train(folder / "plain", "model.method.fusion=false", "run.score_experts=false")
-    commands.evaluate(ContinualConfig(PROJECT, [*SMALL, f"model.checkpoint={folder}/plain"]))
+    driver.evaluate(Experiment(PROJECT, [*SMALL, f"model.checkpoint={folder}/plain"]))
     train(folder / "a", VANILLA)
     train(folder / "b", VANILLA, "run.seed=1", "datasets.scenes.task_order=[shape,count,location]")
     return {"fused": finished_run, **{name: folder / name for name in ("plain", "a", "b")}}
@@ -95,7 +95,8 @@ def test_the_compositional_table_has_the_oracle(runs, written):
 
 def test_dual_moe_is_labelled_with_what_sets_it_apart_from_dual_moe_plus(runs):
     plus = Entry(runs["fused"])
-    plus.results["method"] |= {"name": "dual_moe_plus", "router": "ridge"}
+    method = plus.results.method | {"name": "dual_moe_plus", "router": "ridge"}
+    plus.results = plus.results.model_copy(update={"method": method, "preset_of": "dual_moe"})
     (comparison,) = compare([plus, Entry(runs["plain"])])
     labels = ["dual_moe_plus (fusion=true, router=ridge)", "dual_moe (fusion=false, router=lstm)"]
     assert [variant.label for variant in comparison.variants] == labels

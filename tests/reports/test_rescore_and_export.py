@@ -3,8 +3,6 @@ import json
 import shutil
 
 import pytest
-from lavis.common.vqa_tools.vqa import VQA
-from lavis.common.vqa_tools.vqa_eval import VQAEval
 
 from lavis_cl.cli import main
 from lavis_cl.metrics.disjoint import PREFIXES, styles_for
@@ -52,7 +50,11 @@ def test_nothing_is_overwritten_and_no_unfit_scorer_or_format_is_used(run, finis
     assert results(run) == results(finished_run)
 
 
+@pytest.mark.lavis
 def test_lavis_own_evaluator_reads_the_vqa_export(run):
+    from lavis.common.vqa_tools.vqa import VQA
+    from lavis.common.vqa_tools.vqa_eval import VQAEval
+
     edit_predictions(run, prediction="red")
     assert main(["export", str(run), "--format", "vqa", "--out", str(run / "vqa.json")]) == 0
     ids = [{"question_id": n, "image_id": n} for n in range(1, 22)]

@@ -10,18 +10,18 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lavis_cl.backbones.lavis.blip2_t5 import Blip2T5Backbone
 from lavis_cl.errors import UserError
 from lavis_cl.methods import Loss, Vanilla
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.metrics.continual import summarize
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
-from lavis_cl.runners.run_folder import RunFolder
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.scoring import Scoring, shuffle_images
+from lavis_cl.storage.run_folder import RunFolder
 from tests.made_up_files import write_vqa
-from tests.tiny_runs import ONE_TASK, PROJECT, SMALL, TASKS, predictions, results, same, tensors, train
+from tests.small_models import Blip2T5Backbone
+from tests.tiny_runs import AUGMENTING, ONE_TASK, PROJECT, SMALL, TASKS, predictions, results, same, tensors, train
 
 
 def assert_same_run(first, second):
@@ -112,7 +112,7 @@ def test_another_configuration_on_the_same_folder_is_refused(finished_run):
         train(finished_run, "run.seed=1", "model.lora.rank=2")
 
 
-@patch("lavis_cl.runners.run_folder.LOCK_SECONDS", 0)
+@patch("lavis_cl.storage.run_folder.LOCK_SECONDS", 0)
 def test_a_second_run_on_a_folder_in_use_is_refused(tmp_path):
     with RunFolder(tmp_path).in_use(), pytest.raises(UserError, match="another run"):
         train(tmp_path)
@@ -156,9 +156,7 @@ def test_each_image_is_encoded_once_unless_it_is_augmented_or_its_features_are_d
     assert encoded_images(tmp_path / "first") == 25 + 7
     next(tmp_path.glob("features/*/*/*.features")).write_bytes(b"half")
     assert encoded_images(tmp_path / "second", *ONE_TASK) == 1
-    assert (
-        encoded_images(tmp_path / "third", *ONE_TASK, "datasets.scenes.vis_processor.train.name=blip_image_train") == 50
-    )
+    assert encoded_images(tmp_path / "third", *ONE_TASK, f"datasets.scenes.vis_processor.train.name={AUGMENTING}") == 50
     assert encoded_images(tmp_path / "fourth", *ONE_TASK, "run.precision=bf16") == 25 + 7
 
 
@@ -166,7 +164,7 @@ def test_each_image_is_encoded_once_unless_it_is_augmented_or_its_features_are_d
 def test_evaluating_a_checkpoint_gives_its_row_and_leaves_the_run_alone(finished_run, tmp_path, learned):
     run = shutil.copytree(finished_run, tmp_path / "run")
     location = run if learned == 3 else run / "checkpoints/task_02"
-    outcome = commands.evaluate(ContinualConfig(PROJECT, [*SMALL, f"model.checkpoint={location}"]))
+    outcome = driver.evaluate(Experiment(PROJECT, [*SMALL, f"model.checkpoint={location}"])).as_stored()
     assert outcome["matrix"] == [results(run)["matrix"][learned - 1]] and outcome["metrics"]["af"] is None
     assert learned < 3 or all(outcome[key] == results(run)[key] for key in ("compositional", "experts"))
     assert results(run) == results(finished_run) and len(list(run.glob("evaluations/*/results.json"))) == 1
@@ -182,7 +180,7 @@ def test_blip_runs_from_vqa_files_to_a_matrix(small_blip, tmp_path):
         "run": {"output_dir": str(tmp_path / "run"), "init_lr": 0.03, "max_epoch": 60},
     }
     OmegaConf.save(project, tmp_path / "project.yaml")
-    outcome = commands.train(ContinualConfig(tmp_path / "project.yaml"))
+    outcome = driver.train(Experiment(tmp_path / "project.yaml")).as_stored()
     assert outcome["scorer"] == "vqa" and outcome["zero_shot"] == [0, 0]
     assert outcome["matrix"] == [[100], [100, 100]]
     # The backbone is random, so only its adapter can have taught it this question.
@@ -190,7 +188,7 @@ def test_blip_runs_from_vqa_files_to_a_matrix(small_blip, tmp_path):
 
 
 def test_augmentation_does_not_depend_on_the_workers(tmp_path):
-    augmented = (*ONE_TASK, "datasets.scenes.vis_processor.train.name=blip_image_train")
+    augmented = (*ONE_TASK, f"datasets.scenes.vis_processor.train.name={AUGMENTING}")
     for workers in "02":
         train(tmp_path / workers, *augmented, f"run.num_workers={workers}")
     assert same(tensors(tmp_path / "0", 1), tensors(tmp_path / "2", 1))

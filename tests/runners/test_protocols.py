@@ -7,8 +7,8 @@ import pytest
 from lavis_cl.errors import UserError
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.reports.text import format_results
-from lavis_cl.runners import commands, training
-from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners import driver, training
+from lavis_cl.runners.experiment import Experiment
 from tests.made_up_files import gqa_entry, write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT, predictions
 
@@ -19,7 +19,7 @@ CATEGORY_OF_GROUP = {1: 1, 2: 9, 5: 7}
 
 def config(benchmark, root, *options):
     chosen = [*TINY, f"datasets.{benchmark}.root={root}", f"run.output_dir={root}/run", "run.device=cpu", *options]
-    return ContinualConfig(CHECKOUT / f"projects/{benchmark}/blip_cpu.yaml", chosen)
+    return Experiment(CHECKOUT / f"projects/{benchmark}/blip_cpu.yaml", chosen)
 
 
 @pytest.fixture
@@ -41,7 +41,7 @@ def test_object_groups_are_learned_in_turn_and_the_novel_one_in_the_first_task_o
         patch.object(DualMoE, "loss", autospec=True, side_effect=DualMoE.loss) as loss,
         patch.object(training, "build_optimizer", wraps=training.build_optimizer) as optimizers,
     ):
-        outcome = commands.train(config("vqacl", vqa, *options))
+        outcome = (results := driver.train(config("vqacl", vqa, *options))).as_stored()
     first, second = (task["object_groups"] for task in outcome["training"])
     assert (sorted(first), sorted(second), optimizers.call_count) == ([1, 2, 5], [1, 2], 5)
     groups = [{[1, 2, 5][int(r.image[-6:-4]) % 3] for r in call.args[1].records} for call in loss.call_args_list]
@@ -49,31 +49,29 @@ def test_object_groups_are_learned_in_turn_and_the_novel_one_in_the_first_task_o
 
     (novel,) = [p for p in predictions(vqa / "run", "task_02") if p["task"] == "count" and p["group"] == 5]
     assert outcome["novel_composition"]["novel"]["matrix"] == [[100 * novel["score"]]]
-    assert "Object group 5 held out" in format_results(outcome)
+    assert "Object group 5 held out" in format_results(results)
     with pytest.raises(UserError, match="novel_group=5, and cannot be scored fairly with 2"):
-        commands.evaluate(config("vqacl", vqa, *GROUPED, "datasets.vqacl.novel_group=2", f"model.checkpoint={vqa}/run"))
+        driver.evaluate(config("vqacl", vqa, *GROUPED, "datasets.vqacl.novel_group=2", f"model.checkpoint={vqa}/run"))
 
 
 def test_evaluation_adds_compositional_tests_and_refuses_the_other_split(vqa):
     order = "datasets.uco_vqa.task_order=[color,count]"
-    commands.train(config("uco_vqa", vqa, order))
+    driver.train(config("uco_vqa", vqa, order))
     write_json(vqa / "image_data.json", [{"image_id": 70, "coco_id": 9}])
     write_json(vqa / "gqa.json", {"01": gqa_entry("70")})
     (vqa / "own.csv").write_text("image,question,answer,tasks\nval2014/COCO_val2014_000000000010.jpg,Q?,2,color+count")
     tests = ("datasets.uco_vqa.coco_gqa_files=[gqa.json]", "datasets.uco_vqa.compositional_file=own.csv")
-    outcome = commands.evaluate(config("uco_vqa", vqa, order, *tests, f"model.checkpoint={vqa}/run"))
+    outcome = driver.evaluate(config("uco_vqa", vqa, order, *tests, f"model.checkpoint={vqa}/run")).as_stored()
     assert {name: test["questions"] for name, test in outcome["compositional"].items()} == {"coco_gqa": 1, "tagged": 1}
     assert outcome["benchmark"]["reconstruction"]
     for option in ("split=shifted", "answers=original", "answer_prefixes=[p,q,r,s,t,u,v,w]"):
         with pytest.raises(UserError, match="cannot be scored fairly"):
-            commands.evaluate(config("uco_vqa", vqa, f"datasets.uco_vqa.{option}", f"model.checkpoint={vqa}/run"))
+            driver.evaluate(config("uco_vqa", vqa, f"datasets.uco_vqa.{option}", f"model.checkpoint={vqa}/run"))
 
 
 def test_a_model_is_not_scored_on_validation_images_that_it_trained_on(tmp_path):
     write_gqa(tmp_path, train={str(n): gqa_entry(str(n)) for n in range(12)}, test={"99": gqa_entry("n")})
     options = ("datasets.uco_gqa.task_order=[color]", "datasets.uco_gqa.val_fraction=0.5", "run.max_epoch=1")
-    commands.train(config("uco_gqa", tmp_path, *options))
+    driver.train(config("uco_gqa", tmp_path, *options))
     with pytest.raises(UserError, match="was trained on these validation images"):
-        commands.evaluate(
-            config("uco_gqa", tmp_path, *options, "run.eval_split=val", f"model.checkpoint={tmp_path}/run")
-        )
+        driver.evaluate(config("uco_gqa", tmp_path, *options, "run.eval_split=val", f"model.checkpoint={tmp_path}/run"))

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import patch
 
-import check_kills
+import kills as kill_check
 import pytest
-from faults.ranks import launch
+from kills_parts.ranks import launch
 
 from lavis_cl.datasets import shard_cache
-from lavis_cl.runners import commands
+from lavis_cl.runners import driver
 from tests import sabotage
 from tests.tiny_runs import PROJECT, TASKS, config, options, predictions, results, same, tensors
 
@@ -24,7 +24,7 @@ def run(ranks, folder, *extra, prepare=None):
 
 @pytest.mark.parametrize(("method", "kills"), [("dual_moe", 5), ("er", 1), ("madq", 1)])
 def test_sigkill_at_random_moments(method, kills, capsys):
-    status = check_kills.main(["--methods", method, "--kills", str(kills)])
+    status = kill_check.main(["--methods", method, "--kills", str(kills)])
     report = json.loads(capsys.readouterr().out)[method]
     assert (status, report["faults"]) == (0, []) and sum(report["kills"].values()) == kills
 
@@ -69,9 +69,9 @@ def test_two_runs_build_the_same_shards_and_cache_at_once(tmp_path):
 def test_shards_are_built_before_any_rank_waits_on_a_clock(tmp_path):
     """The others wait on a lock without a time limit, and the process group does not exist yet."""
     with (
-        patch.object(commands, "process_group", side_effect=InterruptedError),
+        patch.object(driver, "process_group", side_effect=InterruptedError),
         patch.object(shard_cache, "FileLock", wraps=shard_cache.FileLock) as lock,
         pytest.raises(InterruptedError),
     ):
-        commands.train(config(tmp_path / "run", f"datasets.scenes.cache_dir={tmp_path}"))
+        driver.train(config(tmp_path / "run", f"datasets.scenes.cache_dir={tmp_path}"))
     assert len(list(tmp_path.glob("shards/scenes/*/manifest.json"))) == 7 and "timeout" not in lock.call_args.kwargs

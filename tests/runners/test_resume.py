@@ -19,12 +19,11 @@ from lavis_cl.cli import main
 from lavis_cl.errors import Stopped, UserError
 from lavis_cl.methods import Vanilla
 from lavis_cl.methods.dual_moe import DualMoE
-from lavis_cl.runners import commands
-from lavis_cl.runners.journal import Journal
+from lavis_cl.runners import driver, scoring
 from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.training import Training
-from lavis_cl.tasks.continual_vqa import ContinualVQATask
-from tests.tiny_runs import PROJECT, config, options, predictions, results, same, tensors, train
+from lavis_cl.storage.journal import Journal
+from tests.tiny_runs import AUGMENTING, PROJECT, config, options, predictions, results, same, tensors, train
 
 
 @contextmanager
@@ -110,7 +109,7 @@ def test_progress_is_not_taken_into_a_run_that_starts_anew(stopped, tmp_path):
     ("owner", "name", "call", "where"),
     [
         (Backbone, "generate", 4, "preparing task 'location'"),
-        (ContinualVQATask, "valid_step", 14, "scoring after task"),
+        (scoring, "predict", 14, "scoring after task"),
     ],
 )
 @patch("lavis_cl.runners.batches.ROUND_BATCHES", 1)
@@ -130,7 +129,7 @@ def test_fusion_and_scoring_go_on_from_their_last_round(tmp_path, finished_run, 
 def test_object_groups_augmentation_and_drawn_targets_resume_exactly(tmp_path, step):
     """Each group has an optimiser of its own. The first ends with step 4."""
     settings = ["model.method.name=er", "model.method.reservoir=true", "run.max_epoch=2"]
-    settings += ["datasets.scenes.task_order=[count]", "datasets.scenes.vis_processor.train.name=blip_image_train"]
+    settings += ["datasets.scenes.task_order=[count]", f"datasets.scenes.vis_processor.train.name={AUGMENTING}"]
     settings += ["run.target_rule=sampled_weighted", "run.shuffled_control=false"]
     run = Training.run
 
@@ -166,7 +165,7 @@ def test_a_full_disk_is_named_and_leaves_the_last_snapshot_whole(tmp_path, finis
 
 def test_an_exception_names_task_and_step_and_keeps_its_type(tmp_path, caplog):
     with on_call(DualMoE, "loss", 2, raising(KeyError("slip"))), pytest.raises(KeyError):
-        commands.train(config(tmp_path))
+        driver.train(config(tmp_path))
     assert "task 'count', step 2: KeyError: 'slip'" in (tmp_path / "log.txt").read_text()
 
 
@@ -186,11 +185,11 @@ GENERATIONS = st.builds(Generation, st.text(), st.floats(-50, 0), st.booleans())
 
 @given(st.recursive(LEAVES | GENERATIONS, lambda inner: st.lists(inner) | st.lists(inner).map(tuple), max_leaves=8))
 def test_a_journal_gives_back_exactly_what_it_got(tmp_path_factory, value):
-    journal = Journal(folder := tmp_path_factory.mktemp("journal"))
+    journal = Journal(folder := tmp_path_factory.mktemp("journal"), kinds=[Generation])
     assert journal.begin_pass("first", []) == []
     journal.add(0, [[value]])
     journal.add(1, [[torch.zeros(1)]])  # not stored, and so computed again
-    assert repr(Journal(folder).begin_pass("first", [])) == repr([[value]])
+    assert repr(Journal(folder, kinds=[Generation]).begin_pass("first", [])) == repr([[value]])
     assert Journal(folder).begin_pass("another", []) == []
 
 
@@ -212,15 +211,15 @@ def test_altered_predictions_are_not_built_on(stopped):
 
 
 def test_a_run_that_came_and_went_while_the_shards_were_built_is_not_taken_over(interrupted, tmp_path):
-    benchmark = commands.training_data(settings := config(tmp_path, "run.seed=1"))
+    benchmark = driver.training_data(settings := config(tmp_path, "run.seed=1"))
     shutil.copytree(interrupted, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(UserError, match="other settings"), commands.training_runner(settings, benchmark):
+    with pytest.raises(UserError, match="other settings"), driver.training_runner(settings, benchmark):
         pass
 
 
 def test_a_stop_after_the_last_step_or_in_scoring_with_a_random_transform_loses_nothing(tmp_path):
     settings = ["model.method.name=vanilla", "datasets.scenes.task_order=[shape]", "run.init_lr=1e-4"]
-    settings += ["datasets.scenes.vis_processor.eval.name=blip_image_train"]
+    settings += [f"datasets.scenes.vis_processor.eval.name={AUGMENTING}"]
     train(tmp_path / "whole", *settings)
     with patch.object(Vanilla, "end_task", side_effect=MemoryError), pytest.raises(MemoryError):
         train(tmp_path / "run", *settings)

@@ -5,8 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from lavis_cl.methods.dual_moe import DualMoE
-from lavis_cl.runners import commands
-from lavis_cl.tasks.continual_vqa import ContinualVQATask
+from lavis_cl.runners import driver, scoring
 from tests.tiny_runs import SMALL_MOE, config, predictions, train
 
 ROWS = ["task_01", "task_02", "task_03"]
@@ -16,9 +15,9 @@ WAVERING = "model.method.router_steps=3"  # a poor router, so that routes change
 
 def answered(folder, *options):
     """How many test questions were put to an expert."""
-    with patch.object(ContinualVQATask, "valid_step", autospec=True, side_effect=ContinualVQATask.valid_step) as step:
+    with patch.object(scoring, "predict", autospec=True, side_effect=scoring.predict) as step:
         train(folder, *options)
-    asked = sum(len(call.args[2]) for call in step.call_args_list)
+    asked = sum(len(call.args[1]) for call in step.call_args_list)
     return asked - sum(len(predictions(folder, s)) for s in ("zero_shot", "compositional", "compositional_zero_shot"))
 
 
@@ -50,10 +49,10 @@ def test_a_subclass_does_not_inherit_the_promise_that_experts_are_final(tmp_path
 @pytest.mark.parametrize("method", [[], ["model.method.name=vanilla"]])
 def test_sorted_batches_answer_as_single_questions_do(tmp_path, method):
     settings = config(tmp_path, *method)
-    with commands.training_runner(settings, commands.training_data(settings)) as runner:
+    with driver.training_runner(settings, driver.training_data(settings)) as runner:
         runner.train()
     alone = []
-    for part in runner.datasets.splits["test"].values():
+    for part in runner.benchmark.splits["test"].values():
         for batch in runner.sources["eval"].load(part.images, [[record] for record in part.records]):
             alone.append((batch.records[0].id, runner.model.answer(batch.features, batch.questions)[0].text))
     assert [(line["id"], line["prediction"]) for line in predictions(tmp_path, "task_03")] == alone

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lavis_cl.runners.optimization import Schedule
-from lavis_cl.runners.settings import RunSettings
+from lavis_cl.config.run import RunSettings
+from lavis_cl.runners.schedules import Schedule
 from lavis_cl.runners.steps import plan_epoch
 
 

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lavis_cl.backbones.base import Backbone, Exercise, Fused, TokenLogits
+from lavis_cl.backbones.base import AdapterBatch, Backbone, Encoded, TokenLogits
 from lavis_cl.backbones.blip2.names import hub_name
 from lavis_cl.backbones.blip2.settings import Blip2Settings
 from lavis_cl.errors import UserError
@@ -68,28 +68,28 @@ class Blip2Backbone(Backbone):
         firsts = (name for name, _ in self.named_modules() if name.endswith("intermediate_query.dense"))
         return [(name, name.replace("intermediate_query", "output_query")) for name in firsts]
 
-    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+    def encode_prompts(self, features: Tensor, prompts: Sequence[str]) -> Encoded:
         return self.read(self.project(self.query(features)), prompts)
 
-    def read(self, visual: Tensor, prompts: Sequence[str]) -> Fused:
+    def read(self, visual: Tensor, prompts: Sequence[str]) -> Encoded:
         """Has the language model read `visual`, (batch, queries, its width), followed by the prompt."""
         ids, mask = self.tokenize(prompts)
         embeddings = torch.cat([visual, self.token_embeddings(ids)], dim=1)
         mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)
-        return Fused(self._encode(embeddings, mask), mask, visual_positions=visual.shape[1])
+        return Encoded(self._encode(embeddings, mask), mask, visual_positions=visual.shape[1])
 
     @abstractmethod
     def _encode(self, embeddings: Tensor, mask: Tensor) -> Tensor:
         """The language model's encoder."""
 
-    def decode_each(self, exercises: Sequence[Exercise]) -> list[TokenLogits]:
+    def decode_each(self, batches: Sequence[AdapterBatch]) -> list[TokenLogits]:
         """Where the language model has no adapter, one pass of it serves them all."""
         if self.settings.adapter_placement != "qformer":
-            return super().decode_each(exercises)
+            return super().decode_each(batches)
         queries = []
-        for exercise in exercises:
-            with self.adapters.use(exercise.adapter):
-                queries.append(self.query(exercise.features))
-        fused = self.read(self.project(torch.cat(queries)), [p for exercise in exercises for p in exercise.prompts])
-        found = self.decode(fused, [target for exercise in exercises for target in exercise.targets])
-        return found.split([len(exercise.targets) for exercise in exercises])
+        for batch in batches:
+            with self.adapters.use(batch.adapter):
+                queries.append(self.query(batch.features))
+        encoded = self.read(self.project(torch.cat(queries)), [p for batch in batches for p in batch.prompts])
+        found = self.decode(encoded, [target for batch in batches for target in batch.targets])
+        return found.split([len(batch.targets) for batch in batches])

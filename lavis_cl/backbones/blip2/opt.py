@@ -1,4 +1,4 @@
-"""BLIP-2 with OPT as its language model. OPT has no encoder, so the fused states are its input embeddings."""
+"""BLIP-2 with OPT as its language model. OPT has no encoder, so the encoded states are its input embeddings."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2.base import Blip2Backbone
 from lavis_cl.backbones.blip2.settings import OPTSettings
 from lavis_cl.errors import UserError
@@ -14,10 +14,10 @@ from lavis_cl.errors import UserError
 _START, _END = "</s>", "\n"  # of a prompt, and of what BLIP-2 writes
 
 
-def padded_left(fused: Fused) -> Fused:
+def padded_left(encoded: Encoded) -> Encoded:
     """So that every row's text goes on from the last position."""
-    mask, order = fused.mask.sort(dim=1, stable=True)
-    return Fused(fused.states.take_along_dim(order[..., None], dim=1), mask)
+    mask, order = encoded.mask.sort(dim=1, stable=True)
+    return Encoded(encoded.states.take_along_dim(order[..., None], dim=1), mask)
 
 
 class Blip2WithOPT(Blip2Backbone):
@@ -44,8 +44,8 @@ class Blip2WithOPT(Blip2Backbone):
         ids, mask = self.tokenize(["".join(f" {word}" for word in text.split()) + _END for text in texts])
         return ids[:, 1:], mask[:, 1:]
 
-    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
-        prompt = padded_left(fused)
+    def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
+        prompt = padded_left(encoded)
         states = self.language.model.decoder(
             inputs_embeds=torch.cat([prompt.states, self.token_embeddings(targets[:, :-1])], dim=1),
             attention_mask=torch.cat([prompt.mask, mask[:, :-1]], dim=1),

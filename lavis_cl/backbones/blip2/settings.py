@@ -2,30 +2,32 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 from omegaconf import MISSING
 
 from lavis_cl.backbones.base import BackboneSettings
 from lavis_cl.backbones.weights import is_weight_file
-from lavis_cl.settings import require, require_one_of
+from lavis_cl.config.roles import ADAPTERS, BINDING, RECORDED
+from lavis_cl.config.settings import one_of, require
 
 
 @dataclass
 class Blip2Settings(BackboneSettings):
     """A subclass adds `<language>_model`, a hub name or folder, and `<language>_config`."""
 
-    pretrained: str = MISSING  # LAVIS's file with the Q-Former, or Hugging Face's name or folder of the whole model
-    vit_weights: str = ""
-    random_weights: bool = False
-    adapter_placement: str = "qformer"
-    num_query_token: int = 32
-    vit_config: dict[str, Any] = field(default_factory=dict)
-    qformer_config: dict[str, Any] = field(default_factory=dict)
+    pretrained: Annotated[str, RECORDED] = (
+        MISSING  # LAVIS's file with the Q-Former, or Hugging Face's name or folder of the whole model
+    )
+    vit_weights: Annotated[str, RECORDED] = ""
+    random_weights: Annotated[bool, BINDING] = False
+    adapter_placement: Annotated[str, ADAPTERS, one_of("qformer", "language_model", "both")] = "qformer"
+    num_query_token: Annotated[int, BINDING] = 32
+    vit_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
+    qformer_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
 
     def check_parts(self, language: str, **known_sizes: Collection[str]) -> None:
         """`known_sizes` has, for each `*_config`, the keys that the library's classes take."""
-        require_one_of(self, adapter_placement=["qformer", "language_model", "both"])
         self.check_sizes(**known_sizes)
         if not self.is_from_hub:
             self.check_patches(self.vit_config)
@@ -46,11 +48,11 @@ class Blip2Settings(BackboneSettings):
 
 @dataclass
 class T5Settings(Blip2Settings):
-    t5_model: str = ""
-    t5_config: dict[str, Any] = field(default_factory=dict)
+    t5_model: Annotated[str, RECORDED] = ""
+    t5_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
 
 
 @dataclass
 class OPTSettings(Blip2Settings):
-    opt_model: str = ""
-    opt_config: dict[str, Any] = field(default_factory=dict)
+    opt_model: Annotated[str, RECORDED] = ""
+    opt_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)

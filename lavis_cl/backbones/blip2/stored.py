@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lavis_cl.backbones.hub import HubCheckpoint
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_json
+from lavis_cl.storage.files import read_json
 
 
 def read_config(checkpoint: HubCheckpoint, source: str, language: str) -> dict[str, Any]:

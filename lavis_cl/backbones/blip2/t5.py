@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2 import t5_passes
 from lavis_cl.backbones.blip2.base import Blip2Backbone
 from lavis_cl.backbones.blip2.settings import T5Settings
@@ -34,6 +34,6 @@ class Blip2WithT5(Blip2Backbone):
     def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         return self.tokenize(texts)
 
-    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
+    def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
         inputs = self.language.prepare_decoder_input_ids_from_labels(targets)
-        return t5_passes.decode(self.language, inputs, mask, fused.states, fused.mask)
+        return t5_passes.decode(self.language, inputs, mask, encoded.states, encoded.mask)

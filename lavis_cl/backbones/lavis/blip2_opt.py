@@ -9,7 +9,7 @@ from lavis.models.blip2_models.modeling_opt import OPTConfig, OPTForCausalLM
 from torch import Tensor
 from transformers import GPT2TokenizerFast
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2.opt import Blip2WithOPT, padded_left
 from lavis_cl.backbones.blip2.settings import OPTSettings
 from lavis_cl.backbones.lavis.blip2 import LavisBlip2, vision_sizes
@@ -27,7 +27,7 @@ class _ContinuingOPT(OPTForCausalLM):
     count the prompt with its padding, and an answer would depend on the rest of the batch."""
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, source: Fused, past_key_values: Any = None, **kwargs: Any
+        self, input_ids: Tensor, source: Encoded, past_key_values: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         beams = len(input_ids) // len(source.mask)
         mask = F.pad(source.mask.repeat_interleave(beams, dim=0), (0, input_ids.shape[1] - 1), value=1)
@@ -42,10 +42,10 @@ class Blip2OPTBackbone(Blip2WithOPT, LavisBlip2):
     Tokenizer = GPT2TokenizerFast
     opt_model: Any
 
-    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
         return self.opt_model.generate(
-            input_ids=torch.full((len(fused.mask), 1), self.tokenizer.eos_token_id, device=self.device),
-            source=padded_left(fused),
+            input_ids=torch.full((len(encoded.mask), 1), self.tokenizer.eos_token_id, device=self.device),
+            source=padded_left(encoded),
             eos_token_id=self.end_token_id,
             pad_token_id=self.tokenizer.pad_token_id,
             **options,

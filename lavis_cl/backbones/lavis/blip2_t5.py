@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import T5TokenizerFast
 from transformers.modeling_outputs import BaseModelOutput
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2.settings import T5Settings
 from lavis_cl.backbones.blip2.t5 import Blip2WithT5
 from lavis_cl.backbones.blip2.t5_passes import scales_output
@@ -27,7 +27,7 @@ class _CachingT5(T5ForConditionalGeneration):
     """LAVIS's T5 expects the decoding cache under a name that transformers no longer uses, and so runs without it."""
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, source: Fused, past_key_values: Any = None, **kwargs: Any
+        self, input_ids: Tensor, source: Encoded, past_key_values: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         return {
             "decoder_input_ids": input_ids if past_key_values is None else input_ids[:, -1:],
@@ -55,9 +55,9 @@ class Blip2T5Backbone(Blip2WithT5, LavisBlip2):
             config.decoder_start_token_id = config.pad_token_id
         return config
 
-    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
         attentions = (block.layer[1] for block in self.t5_model.decoder.block)
         # Transformers takes the batch's size from `encoder_outputs`, and repeats it per beam. It leaves `source` alone.
-        stub = BaseModelOutput(fused.states[:, :1])
+        stub = BaseModelOutput(encoded.states[:, :1])
         with beams_share_source(attentions, options["num_beams"]):
-            return self.t5_model.generate(encoder_outputs=stub, source=fused, **options)[:, 1:]
+            return self.t5_model.generate(encoder_outputs=stub, source=encoded, **options)[:, 1:]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from lavis.common.utils import get_abs_path
@@ -17,12 +17,13 @@ from torch import Tensor, nn
 from transformers import BertTokenizerFast
 from transformers.modeling_utils import no_init_weights
 
-from lavis_cl.backbones.base import Backbone, BackboneSettings, Fused
+from lavis_cl.backbones.base import Backbone, BackboneSettings, Encoded
 from lavis_cl.backbones.hub import HubCheckpoint, vision_renamed
 from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
-from lavis_cl.files import read_json
-from lavis_cl.settings import require
+from lavis_cl.config.roles import ADAPTERS, BINDING, RECORDED
+from lavis_cl.config.settings import require
+from lavis_cl.storage.files import read_json
 
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
 _ADAPTED_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.(attn\.qkv|mlp\.fc[12])")
@@ -30,11 +31,11 @@ _ADAPTED_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.(attn\.qkv|mlp\.fc[1
 
 @dataclass
 class BlipVQASettings(BackboneSettings):
-    pretrained: str = MISSING  # a Hugging Face name or folder, or a LAVIS checkpoint's URL or file
-    tokenizer: str = MISSING
-    adapt_image_encoder: bool = False
-    vit_config: dict[str, Any] = field(default_factory=dict)
-    med_config: dict[str, Any] = field(default_factory=dict)
+    pretrained: Annotated[str, RECORDED] = MISSING  # a Hugging Face name or folder, or a LAVIS checkpoint's URL or file
+    tokenizer: Annotated[str, RECORDED] = MISSING
+    adapt_image_encoder: Annotated[bool, ADAPTERS] = False
+    vit_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
+    med_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -51,7 +52,7 @@ class _Decoder(XBertLMHeadDecoder):
     """Masks the question's padding and uses the decoding cache, which LAVIS's generation does not."""
 
     def prepare_inputs_for_generation(
-        self, input_ids: Tensor, source: Fused, past_key_values: Any = None, **kwargs: Any
+        self, input_ids: Tensor, source: Encoded, past_key_values: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         return {
             "input_ids": input_ids if past_key_values is None else input_ids[:, -1:],
@@ -113,33 +114,33 @@ class BlipVQABackbone(Backbone):
     def encode_images(self, pixels: Tensor) -> Tensor:
         return pixels if self.features_are_pixels else self.visual_encoder.forward_features(pixels)
 
-    def fuse(self, features: Tensor, prompts: Sequence[str]) -> Fused:
+    def encode_prompts(self, features: Tensor, prompts: Sequence[str]) -> Encoded:
         if self.features_are_pixels:
             features = self.visual_encoder.forward_features(features)
         ids, mask = self.tokenize(prompts)
         ids[:, 0] = self.tokenizer.convert_tokens_to_ids("[ENC]")
         output = self.text_encoder(ids, attention_mask=mask, encoder_hidden_states=features, return_dict=True)
-        return Fused(output.last_hidden_state, mask)
+        return Encoded(output.last_hidden_state, mask)
 
     def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         ids, mask = self.tokenize(texts)
         return ids[:, 1:], mask[:, 1:]
 
-    def _start_tokens(self, fused: Fused) -> Tensor:
-        return torch.full((len(fused.states), 1), self.tokenizer.bos_token_id, device=self.device)
+    def _start_tokens(self, encoded: Encoded) -> Tensor:
+        return torch.full((len(encoded.states), 1), self.tokenizer.bos_token_id, device=self.device)
 
-    def token_logits(self, fused: Fused, targets: Tensor, mask: Tensor) -> Tensor:
-        inputs = torch.cat([self._start_tokens(fused), targets[:, :-1]], dim=1)
+    def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
+        inputs = torch.cat([self._start_tokens(encoded), targets[:, :-1]], dim=1)
         return self.text_decoder(
-            inputs, encoder_hidden_states=fused.states, encoder_attention_mask=fused.mask, use_cache=False
+            inputs, encoder_hidden_states=encoded.states, encoder_attention_mask=encoded.mask, use_cache=False
         ).logits
 
-    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
         attentions = (layer.crossattention for layer in self.text_decoder.bert.encoder.layer)
         with beams_share_source(attentions, options["num_beams"]):
             return self.text_decoder.generate(
-                input_ids=self._start_tokens(fused),
-                source=fused,  # transformers repeats tensors per beam, but does not look inside a `Fused`
+                input_ids=self._start_tokens(encoded),
+                source=encoded,  # transformers repeats tensors per beam, but does not look inside a `Encoded`
                 eos_token_id=self.end_token_id,
                 pad_token_id=self.tokenizer.pad_token_id,
                 **options,

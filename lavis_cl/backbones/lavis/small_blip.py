@@ -58,7 +58,7 @@ def _teach_echo(model: nn.ModuleDict, words: range, end: int) -> None:
     for step in range(150):
         text = torch.randint(words.start, words.stop, (32, 1 + step % 8))
         question, answer = torch.cat([encode, text, stop], 1), torch.cat([decode, text[:, :1], stop], 1)
-        fused = model["text_encoder"](question, torch.ones_like(question), encoder_hidden_states=images)[0]
-        model["text_decoder"](answer, encoder_hidden_states=fused, labels=answer).loss.backward()
+        encoded = model["text_encoder"](question, torch.ones_like(question), encoder_hidden_states=images)[0]
+        model["text_decoder"](answer, encoder_hidden_states=encoded, labels=answer).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

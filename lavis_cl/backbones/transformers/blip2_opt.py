@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache, GPT2TokenizerFast, OPTConfig, OPTForCausalLM
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2.opt import Blip2WithOPT, padded_left
 from lavis_cl.backbones.blip2.settings import OPTSettings
 from lavis_cl.backbones.search import search
@@ -27,7 +27,7 @@ class Blip2OPTSettings(OPTSettings):
 class _Decoder:
     """The start token stands for the prompt, which is read in the first step, before a sample has several beams."""
 
-    def __init__(self, opt: Any, prompt: Fused) -> None:
+    def __init__(self, opt: Any, prompt: Encoded) -> None:
         self._opt, self._prompt, self._mask = opt, prompt.states, prompt.mask
         self._cache = DynamicCache()
         self._arguments = cache_arguments(opt, self._cache)
@@ -48,7 +48,7 @@ class Blip2OPTBackbone(Blip2WithOPT, TransformersBlip2):
     LanguageModel = OPTForCausalLM
     Tokenizer = GPT2TokenizerFast
 
-    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
-        start = torch.full((len(fused.mask), 1), self.tokenizer.eos_token_id, device=self.device)
-        decoder = _Decoder(self.language, padded_left(fused))
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
+        start = torch.full((len(encoded.mask), 1), self.tokenizer.eos_token_id, device=self.device)
+        decoder = _Decoder(self.language, padded_left(encoded))
         return search(decoder, start, self.end_token_id, self.tokenizer.pad_token_id, **options)

@@ -13,7 +13,7 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from lavis_cl.backbones.base import Fused
+from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2.settings import T5Settings
 from lavis_cl.backbones.blip2.t5 import Blip2WithT5
 from lavis_cl.backbones.search import search
@@ -32,7 +32,7 @@ class Blip2T5Settings(T5Settings):
 class _Decoder:
     """The source is projected in the first step, before a sample has several beams."""
 
-    def __init__(self, t5: Any, source: Fused) -> None:
+    def __init__(self, t5: Any, source: Encoded) -> None:
         self._t5, self._states, self._mask = t5, source.states, source.mask
         self._cache = EncoderDecoderCache(DynamicCache(), DynamicCache())
         self._arguments = cache_arguments(t5, self._cache)
@@ -60,7 +60,7 @@ class Blip2T5Backbone(Blip2WithT5, TransformersBlip2):
             config.decoder_start_token_id = config.pad_token_id
         return config
 
-    def search_tokens(self, fused: Fused, **options: Any) -> Tensor:
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
         config = self.language.config
-        start = torch.full((len(fused.mask), 1), config.decoder_start_token_id, device=self.device)
-        return search(_Decoder(self.language, fused), start, self.end_token_id, config.pad_token_id, **options)
+        start = torch.full((len(encoded.mask), 1), config.decoder_start_token_id, device=self.device)
+        return search(_Decoder(self.language, encoded), start, self.end_token_id, config.pad_token_id, **options)

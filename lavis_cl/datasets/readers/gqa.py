@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lavis_cl.datasets.readers import SourceQuestion, checked, expecting
-from lavis_cl.files import read_json
+from lavis_cl.storage.files import read_json
 
 _UNUSED = ("semantic", "semanticStr", "entailed", "equivalent", "annotations", "groups", "fullAnswer")
 

@@ -12,7 +12,7 @@ from lavis_cl.datasets.readers.cells import VQA_ANSWERS, answers_of, as_typed, i
 from lavis_cl.datasets.readers.rows import Row, read_rows, read_text
 from lavis_cl.datasets.readers.unread import UnreadFields
 from lavis_cl.datasets.records import Record
-from lavis_cl.errors import UserError, located, unknown
+from lavis_cl.errors import UserError, error_context, unknown
 from lavis_cl.metrics.answers import normalize
 
 __all__ = [
@@ -101,7 +101,7 @@ def read_questions(path: Path, image: Path | None, encoding: str | None = None) 
             raise UserError(f"{row.where}: if '{like[0]}' names the images, call it 'image'; or else take it out")
         if not (picture := image if is_blank(row.fields.get("image")) else path.parent / _image(row)):
             raise UserError(f"{row.where}: this question names no image; give one with --image")
-        with located(row.where):
+        with error_context(row.where):
             check_image_file(picture)
         questions.append((row.where, picture, text_of(row, "question")))
     if not questions:

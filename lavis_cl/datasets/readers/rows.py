@@ -47,7 +47,8 @@ def read_text(path: Path, encoding: str | None) -> str:
     else:
         decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
         text, used = decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
-        if not used.startswith("utf") and (word := re.search(r"[^\s,;]{0,20}[^\0-\x7f][^\s,;]{0,20}", text)):
+        is_doubtful = decoded.contains_replacement_characters or not used.startswith("utf")
+        if is_doubtful and (word := re.search(r"[^\s,;]{0,20}[^\0-\x7f][^\s,;]{0,20}", text)):
             logger.warning(
                 "%s is not Unicode, and is read as %s. If %r is garbled, set the benchmark's key 'encoding', "
                 "or ask's --encoding.",

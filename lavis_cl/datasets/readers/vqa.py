@@ -7,7 +7,7 @@ from typing import Any
 
 from lavis_cl.datasets.readers import SourceQuestion, checked, expecting
 from lavis_cl.errors import UserError
-from lavis_cl.files import read_json
+from lavis_cl.storage.files import read_json
 
 
 def _answer_only(entry: dict[str, Any]) -> Any:

@@ -4,10 +4,10 @@ import io
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from lavis.common.registry import registry
-
+from lavis_cl.config.roles import RECORDED
+from lavis_cl.config.settings import POSITIVE
 from lavis_cl.datasets.base import ContinualBuilder
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.scenes.questions import TASKS, ask, ask_composed
@@ -15,20 +15,15 @@ from lavis_cl.datasets.scenes.world import Scene, draw_scene, render
 from lavis_cl.datasets.selection import SPLITS, CompositionalTest
 from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.seeds import stable_hash
-from lavis_cl.settings import require_positive
 
 COMPOSED = "composed"
 
 
 @dataclass
 class ScenesSettings(BuilderSettings):
-    seed: int = 0
-    train_scenes: int = 1000
-    test_scenes: int = 300  # and as many for validation
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "train_scenes", "test_scenes")
+    seed: Annotated[int, RECORDED] = 0
+    train_scenes: Annotated[int, RECORDED, POSITIVE] = 1000
+    test_scenes: Annotated[int, RECORDED, POSITIVE] = 300  # and as many for validation
 
 
 class SceneImages(dict[str, Scene]):
@@ -41,7 +36,6 @@ class SceneImages(dict[str, Scene]):
         return repr(self[name])
 
 
-@registry.register_builder("scenes")
 class ScenesBuilder(ContinualBuilder):
     """Every scene gets one question of each task. Validation and test scenes get a compositional one too."""
 

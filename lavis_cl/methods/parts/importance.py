@@ -3,26 +3,22 @@
 import random
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import FRACTION, NOT_NEGATIVE, POSITIVE
 from lavis_cl.methods.base import Batch, Loss, TaskData
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
-from lavis_cl.settings import require_fraction, require_not_negative, require_positive
 
 
 @dataclass
 class ImportanceSettings:
-    strength: float = 1.0
-    decay: float = 1.0  # of the earlier tasks' importance, when a task's is added
-    importance_samples: int = 1000
-
-    def __post_init__(self) -> None:
-        require_not_negative(self, "strength")
-        require_fraction(self, "decay")
-        require_positive(self, "importance_samples")
+    strength: Annotated[float, TRAINING, NOT_NEGATIVE] = 1.0
+    decay: Annotated[float, TRAINING, FRACTION] = 1.0  # of the earlier tasks' importance, when a task's is added
+    importance_samples: Annotated[int, TRAINING, POSITIVE] = 1000
 
 
 class Anchored(Vanilla):

@@ -96,13 +96,13 @@ class Memory:
         }
 
     def restore_state(self, state: dict[str, Any]) -> None:
-        about = state["memory"]
-        files = (part.numpy().tobytes() for part in _split(state["memory_images"], about["image_sizes"]))
+        listing = state["memory"]
+        files = (part.numpy().tobytes() for part in _split(state["memory_images"], listing["image_sizes"]))
         images = {hashlib.sha256(data).hexdigest(): data for data in files}
-        lengths = [item["length"] for item in about["items"]]
-        tensors = {name: _split(state[f"memory_{name}"], lengths) for name in about["tensors"]}
-        self.offered, self.items = about["offered"], []
-        for index, item in enumerate(about["items"]):
+        lengths = [item["length"] for item in listing["items"]]
+        tensors = {name: _split(state[f"memory_{name}"], lengths) for name in listing["tensors"]}
+        self.offered, self.items = listing["offered"], []
+        for index, item in enumerate(listing["items"]):
             fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in item["record"].items()}
             sample = Sample(Record(**fields), _KeptImage(images[item["image"]], item["image"]))
             self.items.append(Item(sample, {name: parts[index] for name, parts in tensors.items()}))

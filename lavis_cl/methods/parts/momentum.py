@@ -2,24 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import BELOW_ONE, POSITIVE
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Step, TaskData
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
-from lavis_cl.settings import require, require_positive
 
 AVERAGE = "average"
 
 
 @dataclass
 class MomentumSettings:
-    momentum: float = 0.85
+    momentum: Annotated[float, TRAINING, BELOW_ONE] = 0.85
     # The papers update once in each of 12 epochs. Once per epoch in a shorter run would leave most of the old average.
-    updates_per_task: int = 12
-
-    def __post_init__(self) -> None:
-        require(0 <= self.momentum < 1, f"momentum must be at least 0 and below 1, not {self.momentum}")
-        require_positive(self, "updates_per_task")
+    updates_per_task: Annotated[int, TRAINING, POSITIVE] = 12
 
 
 class Averaged(Vanilla):

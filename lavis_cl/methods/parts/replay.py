@@ -2,25 +2,23 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 from torch import Tensor
 
 from lavis_cl.backbones.base import Backbone
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import POSITIVE
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch, Kept, TaskData
 from lavis_cl.methods.parts.memory import Item, Memory
 from lavis_cl.methods.vanilla import Vanilla
-from lavis_cl.settings import require_positive
 
 
 @dataclass
 class ReplaySettings:
-    memory_size: int = 5000
-    replay_ratio: float = 1.0  # replayed samples per current one
-
-    def __post_init__(self) -> None:
-        require_positive(self, "memory_size", "replay_ratio")
+    memory_size: Annotated[int, TRAINING, POSITIVE] = 5000
+    replay_ratio: Annotated[float, TRAINING, POSITIVE] = 1.0  # replayed samples per current one
 
     def replayed(self, batch: Batch) -> int:
         """How many samples go with this batch."""

@@ -57,9 +57,9 @@ def measure(section, samples=16):
     pixels = (4 * torch.rand(samples, 3, 2, 2) - 2).repeat_interleave(size // 2, 2).repeat_interleave(size // 2, 3)
     features = backbone.encode_images(pixels)
     with backbone.adapters.use("a"):
-        found = backbone.decode(backbone.fuse(features[:4], PROMPTS), ANSWERS)
-        fused = backbone.fuse(features, PROMPTS * (samples // 4))
-        exact["answers"] = {name: backbone.write(fused, decoding) for name, decoding in DECODINGS.items()}
+        found = backbone.decode(backbone.encode_prompts(features[:4], PROMPTS), ANSWERS)
+        fused = backbone.encode_prompts(features, PROMPTS * (samples // 4))
+        exact["answers"] = {name: backbone.generate_texts(fused, decoding) for name, decoding in DECODINGS.items()}
     return exact, found.logits[found.mask.bool()]
 
 

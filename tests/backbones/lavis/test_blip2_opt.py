@@ -11,7 +11,7 @@ ANSWERS = ["top left", "red", "no", "2"]
 def test_logits_equal_lavis(small_opt):
     reference, section = small_opt
     model, pixels, seen = build(section), torch.randn(4, 3, 32, 32), []
-    ours = model.backbone.decode(model.backbone.fuse_questions(model.encode_images(pixels), QUESTIONS), ANSWERS)
+    ours = model.backbone.decode(model.backbone.encode_questions(model.encode_images(pixels), QUESTIONS), ANSWERS)
     with reference.opt_model.lm_head.register_forward_hook(lambda _, __, output: seen.append(output[0])):
         for row, (logits, mask) in enumerate(zip(ours.logits, ours.mask.bool(), strict=True)):
             reference({"image": pixels[[row]], "text_input": [f"{PROMPTS[row]} {ANSWERS[row]}"]})

@@ -5,13 +5,11 @@ import torch
 from accelerate import init_empty_weights
 from lavis.models import eva_vit
 from lavis.models.blip2_models import blip2_t5 as lavis_blip2_t5
-from omegaconf import OmegaConf
 
 from lavis_cl.backbones.adapters import Adapters
 from lavis_cl.backbones.lavis import blip2, blip2_t5
-from lavis_cl.models.registry import MODELS
 from tests.lavis_models import blip2_without_downloads
-from tests.small_models import TINY_T5, build
+from tests.small_models import TINY_T5, build, defaults, settings_of
 
 QUESTIONS = ["why?", "what color is the thing at the top left?", "is there a circle?", "how many red squares?"]
 PROMPTS = [f"Question: {question} Short answer:" for question in QUESTIONS]
@@ -34,7 +32,7 @@ def test_logits_and_loss_equal_lavis(small_blip2):
     model, pixels, seen = build(section), torch.randn(4, 3, 32, 32), []
     with reference.t5_model.lm_head.register_forward_hook(lambda _, __, output: seen.append(output)):
         expected_loss = reference({"image": pixels, "text_input": PROMPTS, "text_output": ANSWERS})["loss"]
-    ours = model.backbone.decode(model.backbone.fuse_questions(model.encode_images(pixels), QUESTIONS), ANSWERS)
+    ours = model.backbone.decode(model.backbone.encode_questions(model.encode_images(pixels), QUESTIONS), ANSWERS)
     torch.testing.assert_close(ours.logits[ours.mask.bool()], seen[0][ours.mask.bool()])
     lengths = ours.mask.sum(1)  # LAVIS averages over all tokens, and we over each sample's first
     torch.testing.assert_close((ours.cross_entropy() * lengths).sum() / lengths.sum(), expected_loss)
@@ -62,10 +60,10 @@ def test_full_size_names_and_shapes_equal_lavis(model_type, tmp_path):
     ):
         reference = lavis_blip2_t5.Blip2T5(t5_model=str(TINY_T5))
 
-    section = OmegaConf.load(MODELS["blip2_t5_cl"].default_config_path(model_type)).model
+    section = defaults("blip2_t5_cl", model_type)
     offline = {"random_weights": True, "t5_model": str(TINY_T5), "t5_config": section.get("t5_config", FLAN_T5_XL)}
     with patch.object(blip2, "allocate"):
-        ours = blip2_t5.Blip2T5Backbone(MODELS["blip2_t5_cl"].parse_config(OmegaConf.merge(section, offline)).backbone)
+        ours = blip2_t5.Blip2T5Backbone(settings_of(section, **offline).backbone)
 
     def shapes(model):
         return {name: tensor.shape for name, tensor in model.state_dict().items()}

@@ -17,7 +17,7 @@ def test_logits_equal_lavis(small_blip):
     model, pixels = build(section), torch.randn(3, 3, 32, 32)
     samples = {"image": pixels, "text_input": QUESTIONS, "answer": ANSWERS, "weight": 1, "n_answers": [1, 1, 1]}
     expected = reference(samples).intermediate_output
-    ours = model.backbone.decode(model.backbone.fuse_questions(model.encode_images(pixels), QUESTIONS), ANSWERS)
+    ours = model.backbone.decode(model.backbone.encode_questions(model.encode_images(pixels), QUESTIONS), ANSWERS)
     real = ours.mask.bool()
     torch.testing.assert_close(ours.logits[real], expected.decoder_output.logits[:, :-1][real])
     assert ours.targets[real].equal(expected.decoder_labels[:, 1:][real])

@@ -7,12 +7,13 @@ import torch
 import yaml
 
 from lavis_cl import TrainedModel
+from lavis_cl.config.user_code import import_file
 from lavis_cl.datasets.scenes.world import draw_scene, render
 from lavis_cl.errors import UserError
-from lavis_cl.runners import commands
-from lavis_cl.runners.config import ContinualConfig
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
 from tests.small_models import build
-from tests.tiny_runs import PROJECT, adapter, options, tensors
+from tests.tiny_runs import CHECKOUT, PROJECT, adapter, options, tensors
 
 
 def test_logits_equal_those_of_lavis_s_albef(small_albef):
@@ -22,7 +23,7 @@ def test_logits_equal_those_of_lavis_s_albef(small_albef):
     samples = {"image": pixels, "text_input": questions, "answer": answers, "n_answers": [1, 1], "weight": 1}
     with reference.text_decoder.cls.register_forward_hook(lambda _, __, output: seen.append(output)):
         reference(samples | {"epoch": 0, "iters": 0, "num_iters_per_epoch": 1})
-    ours = model.backbone.decode(model.backbone.fuse_questions(model.encode_images(pixels), questions), answers)
+    ours = model.backbone.decode(model.backbone.encode_questions(model.encode_images(pixels), questions), answers)
     torch.testing.assert_close(ours.logits[ours.mask.bool()], seen[0][:, :-1][ours.mask.bool()])
 
 
@@ -31,10 +32,10 @@ def test_it_trains_is_scored_and_answers(request, fixture, tmp_path):
     section, project = request.getfixturevalue(fixture)[1], yaml.safe_load(PROJECT.read_text())
     project["model"] |= section | {"decoding": {"num_beams": 2, "max_new_tokens": 3}}
     small = options(tmp_path, "datasets.scenes.task_order=[count,shape]", "datasets.scenes.train_scenes=8")
-    results = commands.train(ContinualConfig(project, [*small, "model.method.question_decoding.max_new_tokens=4"]))
+    results = driver.train(Experiment(project, [*small, "model.method.question_decoding.max_new_tokens=4"])).as_stored()
     assert all(value.any() for key, value in adapter(tensors(tmp_path, 2), "vqa_1").items() if "lora_B" in key)
     assert ("file_sha256" in results["backbone"]) == ("backbone_file" in section)
-    scored = commands.evaluate(ContinualConfig(project, [*small, f"model.checkpoint={tmp_path}"]))
+    scored = driver.evaluate(Experiment(project, [*small, f"model.checkpoint={tmp_path}"])).as_stored()
     assert scored["matrix"][-1] == results["matrix"][-1]
     assert (
         TrainedModel(tmp_path).ask(render(draw_scene(random.Random(0), "test")), "how many?").expert in results["tasks"]
@@ -43,4 +44,14 @@ def test_it_trains_is_scored_and_answers(request, fixture, tmp_path):
 
 def test_an_unknown_arch_points_to_the_key(tmp_path):
     with pytest.raises(UserError, match=r"needs model\.backbone_file"):
-        ContinualConfig(PROJECT, ["model.arch=mine"])
+        Experiment(PROJECT, ["model.arch=mine"])
+
+
+def test_the_example_as_it_was_released_gives_the_same_answers(small_albef, tmp_path):
+    section, pixels = small_albef[1], torch.randn(2, 3, 32, 32)
+    code = (CHECKOUT / "tests/released/backbone.py.txt").read_text()
+    (tmp_path / "albef.py").write_text(code.replace('"albef_vqa_cl"', '"released_albef"'))
+    import_file("backbone_file", tmp_path / "albef.py")
+    now, then = build(section), build(section | {"arch": "released_albef"})
+    questions = ["why?", "what color is it?"]
+    assert then.answer(then.encode_images(pixels), questions) == now.answer(now.encode_images(pixels), questions)

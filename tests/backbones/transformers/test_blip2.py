@@ -6,15 +6,13 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 from transformers import Blip2Config, Blip2ForConditionalGeneration
 
 from lavis_cl.backbones.base import Decoding
 from lavis_cl.backbones.transformers import blip2
 from lavis_cl.errors import UserError
-from lavis_cl.models.registry import model_class
-from tests.small_models import TINY_T5, build
+from tests.small_models import TINY_T5, build, defaults, settings_of
 
 PROMPTS = [f"Question: {text} Short answer:" for text in ("why?", "what color is the thing at the top?", "how many?")]
 ANSWERS = ["top left", "red", "2"]
@@ -34,7 +32,7 @@ def prompt_ids(reference, backbone, prompt):
 def test_logits_equal_transformers(models):
     reference, backbone = models
     pixels = torch.randn(3, 3, 32, 32)
-    ours = backbone.decode(backbone.fuse(backbone.encode_images(pixels), PROMPTS), ANSWERS)
+    ours = backbone.decode(backbone.encode_prompts(backbone.encode_images(pixels), PROMPTS), ANSWERS)
     for row, real in enumerate(ours.mask.bool()):
         ids, targets = prompt_ids(reference, backbone, PROMPTS[row]), ours.targets[row, real][None]
         if backbone.LANGUAGE == "t5":
@@ -54,7 +52,10 @@ def test_without_a_length_penalty_answers_equal_those_of_generate(models, beams)
         written = reference.generate(image[None], ids, eos_token_id=backbone.end_token_id, **decoding.options())
         new = written[0, 1 if backbone.LANGUAGE == "t5" else ids.shape[1] :]
         expected.append(backbone.tokenizer.decode(new, skip_special_tokens=True).strip())
-    assert backbone.write(backbone.fuse(backbone.encode_images(pixels), PROMPTS * 2), decoding) == expected
+    assert (
+        backbone.generate_texts(backbone.encode_prompts(backbone.encode_images(pixels), PROMPTS * 2), decoding)
+        == expected
+    )
     assert len(set(expected)) > 2
 
 
@@ -67,9 +68,9 @@ def test_stored_adapters_are_exported_under_the_names_of_transformers_layers(mod
 
 def test_an_option_that_the_search_lacks_is_refused(models):
     backbone = models[1]
-    fused = backbone.fuse(backbone.encode_images(torch.randn(3, 3, 32, 32)), PROMPTS)
+    fused = backbone.encode_prompts(backbone.encode_images(torch.randn(3, 3, 32, 32)), PROMPTS)
     with pytest.raises(UserError, match="cannot decode with top_p"):
-        backbone.search_tokens(fused, max_new_tokens=2, top_p=0.5)
+        backbone.generate_tokens(fused, max_new_tokens=2, top_p=0.5)
 
 
 def test_a_misshapen_t5_tensor_is_refused(tmp_path):
@@ -81,13 +82,11 @@ def test_a_misshapen_t5_tensor_is_refused(tmp_path):
 
 
 def test_full_size_names_and_shapes_equal_transformers():
-    chosen = model_class("blip2_t5_cl")
-    section = OmegaConf.load(chosen.default_config_path("random_flant5xl")).model
-    settings = chosen.parse_config(OmegaConf.merge(section, {"t5_model": str(TINY_T5)})).backbone
+    settings = settings_of({"arch": "blip2_t5_cl", "model_type": "random_flant5xl"}, t5_model=str(TINY_T5))
     with patch.object(blip2, "allocate"):
-        ours = chosen.BACKBONE(settings)
+        ours = settings.backbone_class(settings.backbone)
     with torch.device("meta"):  # the defaults of the image encoder and the Q-Former are the released sizes
-        t5 = json.loads((TINY_T5 / "config.json").read_text()) | settings.t5_config
+        t5 = json.loads((TINY_T5 / "config.json").read_text()) | settings.backbone.t5_config
         reference = Blip2ForConditionalGeneration(Blip2Config(text_config=t5))
 
     def shapes(model):
@@ -105,7 +104,7 @@ def test_opt_loads_beside_files_in_lavis_s_layout(small_opt, tmp_path):
         shutil.copy(f"{section['pretrained']}/{name}", tmp_path)
     projection = {"opt_proj.weight": torch.randn(32, 128), "opt_proj.bias": torch.randn(32)}
     save_file(load_file(TINY_T5.parent / "qformer.safetensors") | projection, tmp_path / "bridge.safetensors")
-    tiny = OmegaConf.load(model_class("blip2_t5_cl").default_config_path("tiny")).model
+    tiny = defaults("blip2_t5_cl", "tiny")
     del tiny["t5_model"]
     files = {"opt_model": str(tmp_path), "pretrained": str(tmp_path / "bridge.safetensors")}
     backbone = build(dict(tiny) | {"arch": "blip2_opt_cl", "model_type": "pretrain_opt2.7b"}, **files).backbone

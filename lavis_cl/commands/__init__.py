@@ -1,0 +1,8 @@
+"""One module per command. Its `run` takes the parsed arguments."""
+
+from lavis_cl.ranks import is_first_process
+
+
+def say(text: str) -> None:
+    if is_first_process():
+        print(text, flush=True)

@@ -1,0 +1,42 @@
+"""`lavis-cl ask`: from its flags to the lines that it prints. The input is checked before the model is loaded."""
+
+import json
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import asdict
+
+from lavis_cl.commands import say
+from lavis_cl.datasets.images import check_image_file
+from lavis_cl.datasets.readers.own import read_questions
+from lavis_cl.errors import UserError, error_context
+from lavis_cl.models.trained import TrainedModel
+
+
+def run(args: Namespace) -> None:
+    for line in _lines(args):
+        say(line)
+
+
+def _lines(args: Namespace) -> Iterator[str]:
+    """One of `question`, `questions` and `write_as` is given."""
+    if args.image:
+        check_image_file(args.image)
+    if args.questions:
+        rows = read_questions(args.questions, args.image, args.encoding)
+    elif not args.image:
+        raise UserError("--image is needed, unless a file of --questions names the images")
+    elif args.write_as is not None:
+        if not (written := TrainedModel(args.run, args.options).write_questions(args.image, args.write_as, args.count)):
+            raise UserError(f"the expert of '{args.write_as}' wrote no usable question about {args.image}")
+        yield from written
+        return
+    else:
+        rows = [("--question", args.image, args.question or "")]
+    model, pairs = TrainedModel(args.run, args.options), [(image, question) for _, image, question in rows]
+    for where, _, question in rows:  # before any answer is printed
+        with error_context(where):
+            model._checked(question)
+    for (image, question), reply in zip(pairs, model.ask_each(pairs), strict=True):
+        fields = asdict(reply) if args.details else {"answer": reply.answer}
+        line = json.dumps({"image": str(image), "question": question} | fields, ensure_ascii=False)
+        yield line if args.questions or args.details else reply.answer

@@ -1,0 +1,111 @@
+"""`lavis-cl learn`: adds the tasks of a user's file to a finished run, and scores the old tasks before and after."""
+
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lavis_cl.commands import say
+from lavis_cl.config.project_file import refuse_options
+from lavis_cl.config.settings import literal
+from lavis_cl.errors import UserError, error_context
+from lavis_cl.models.devices import choose_device
+from lavis_cl.ranks import barrier
+from lavis_cl.reports.text import format_change, format_results
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
+from lavis_cl.runners.process_group import process_group
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.results import Results
+from lavis_cl.storage.stored_run import StoredRun
+
+_CARRIED = ("vis_processor", "unlabelled", "cache_dir")  # from the old run's data section to the new one's
+_FOR_ALL_FILES = ("datasets.custom.encoding=", "datasets.custom.scorer=", "datasets.custom.cache_dir=")
+
+
+@dataclass
+class NewTasks:
+    train: Path
+    test: Path | None
+    task: str | None  # for files that have no `task` column
+    images: Path | None  # by default, they are beside each file
+    old_test: Sequence[Path]
+    old_benchmark: bool  # whether to score the questions that the earlier runs themselves were scored on
+
+
+class _OldTest(NamedTuple):
+    name: str
+    datasets: dict[str, Any]
+    options: Sequence[str]
+    checksums: dict[str, str] | None = None  # by task: what its questions must still be
+    data_root: str | None = None
+
+
+def run(args: Namespace) -> None:
+    new = NewTasks(**{field.name: getattr(args, field.name) for field in fields(NewTasks)})
+    results, old = learn(args.run, new, args.out, args.options)
+    say("\n\n".join([format_results(results), *(format_change(*test) for test in old)]))
+
+
+def learn(
+    run: Path, new: NewTasks, out: Path, options: Sequence[str]
+) -> tuple[Results, list[tuple[str, Results, Results]]]:
+    """With the old run's settings, except for `options`. The old run is only read.
+
+    Returns the new run's results, and for each old test its name and its evaluations before and after.
+    """
+    refuse_options(options, "model.checkpoint", "run.continue_from", "run.output_dir", "run.eval_split")
+    base = Checkpoint.find(run)
+    if not base.folder.samefile(run):
+        StoredRun.finished(run)
+    project = base.project()
+    (stored,) = project["datasets"].values()
+    carried = {key: stored[key] for key in _CARRIED}
+    files = _files(new, train_file=new.train, test_file=new.test) | {"task": new.task}
+    split = "test" if new.test else "train"
+    project["run"] |= {"continue_from": str(base.folder), "output_dir": str(out), "eval_split": split}
+    experiment = Experiment(project | {"datasets": {"custom": carried | files}}, options)
+    driver.training_data(experiment)  # its faults show before anything is scored
+
+    def score(test: _OldTest, checkpoint: Path) -> Results:
+        shared = [option for option in options if not option.startswith("datasets.")]
+        chosen = [*shared, *test.options, *literal([f"model.checkpoint={checkpoint}", f"run.output_dir={out}"])]
+        with error_context(f"scoring {test.name}"):
+            scored = Experiment(project | {"datasets": test.datasets}, chosen)
+            if test.checksums:
+                split, (settings,) = scored.run.eval_split, test.datasets.values()
+                benchmark = driver.build_as_stored(scored, settings, test.data_root, {split: test.checksums})
+                if not test.checksums.items() <= benchmark.checksums[split].items():
+                    raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
+            return driver.evaluate(scored)
+
+    tests = _old_tests(base, new, carried, options)
+    with process_group(choose_device(experiment.run.device)):
+        before = [score(test, base.folder) for test in tests]
+        results = driver.train(experiment)
+        barrier()
+        return results, [(test.name, first, score(test, out)) for test, first in zip(tests, before, strict=True)]
+
+
+def _old_tests(base: Checkpoint, new: NewTasks, carried: dict[str, Any], options: Sequence[str]) -> list[_OldTest]:
+    if new.old_test and base.styles:
+        raise UserError(f"{base.folder} learned disjoint answers, which --old-test lacks; use --old-benchmark")
+    reading = ["run.eval_split=test", *(option for option in options if option.startswith(_FOR_ALL_FILES))]
+    tests = [_OldTest(str(f), {"custom": carried | _files(new, test_file=f)}, reading) for f in new.old_test]
+    for run in base.lineage if new.old_benchmark else ():
+        if run.split != "train":
+            name = f"the {run.split} split of {run.benchmark.name} ({', '.join(run.tasks)})"
+            split = [f"run.eval_split={run.split}"]
+            tests.append(_OldTest(name, run.datasets, split, run.scored_sha256, run.data_root))
+    return tests
+
+
+def _files(new: NewTasks, **files: Path | None) -> dict[str, str]:
+    """The keys of the `custom` benchmark that name these files."""
+    given = {key: path.absolute() for key, path in files.items() if path}
+    for path in given.values():
+        if not path.is_file():
+            raise UserError(f"{path} is not a file")
+    section = {"root": next(iter(given.values())).parent, "images": new.images.absolute() if new.images else "."}
+    return {key: str(value) for key, value in (section | given).items()}

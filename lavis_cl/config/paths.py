@@ -1,0 +1,17 @@
+"""Paths as users type them."""
+
+from pathlib import Path
+
+from lavis_cl.errors import UserError
+
+
+def user_path(text: str | Path) -> Path:
+    """With a leading `~` expanded."""
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise UserError(f"{text} starts in the home folder of an unknown user; did you mean ~/...?") from None
+
+
+def no_checkpoint(path: Path) -> UserError:
+    return UserError(f"no checkpoint in {path}: expected a run's output folder or one of its checkpoints/task_*")

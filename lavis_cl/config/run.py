@@ -1,0 +1,66 @@
+"""The keys of the `run` section."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from omegaconf import MISSING
+
+from lavis_cl.config.roles import FREE, RECORDED, TRAINING
+from lavis_cl.config.settings import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, one_of, require
+
+
+@dataclass
+class DeviceSettings:
+    """What any use of a model needs."""
+
+    seed: Annotated[int, RECORDED] = 0
+    device: Annotated[str, RECORDED, one_of("auto", "cpu", "cuda")] = "auto"
+    precision: Annotated[str, RECORDED, one_of("auto", "fp32", "bf16")] = "auto"
+    num_workers: Annotated[int, FREE, NOT_NEGATIVE] = 0
+    batch_size_eval: Annotated[int, RECORDED, POSITIVE] = 32
+
+
+@dataclass
+class RunSettings(DeviceSettings):
+    task: Annotated[str, RECORDED, one_of("continual_vqa")] = "continual_vqa"
+    runner: Annotated[str, RECORDED, one_of("runner_continual")] = "runner_continual"
+    output_dir: Annotated[str, FREE] = MISSING
+    continue_from: Annotated[str | None, FREE] = None
+    eval_split: Annotated[str, RECORDED, one_of("train", "val", "test")] = "test"
+    shuffled_control: Annotated[bool, RECORDED] = False
+    score_experts: Annotated[bool, RECORDED] = False
+    tensorboard: Annotated[bool, FREE] = False
+    feature_cache_gb: Annotated[float, FREE, NOT_NEGATIVE] = 100.0
+
+    checkpoint_minutes: Annotated[float, FREE, POSITIVE] = 15.0
+    checkpoint_steps: Annotated[int | None, FREE, POSITIVE] = None
+    keep_checkpoints: Annotated[int | None, FREE, POSITIVE] = None
+
+    target_rule: Annotated[str, TRAINING, one_of("most_frequent", "sampled_weighted")] = "most_frequent"
+    max_epoch: Annotated[int, TRAINING, POSITIVE] = 3
+    batch_size_train: Annotated[int, TRAINING, POSITIVE] = 16
+    accum_grad_iters: Annotated[int, RECORDED, POSITIVE] = 1
+    global_batch_size: Annotated[int | None, RECORDED, POSITIVE] = None
+
+    lr_sched: Annotated[str, TRAINING] = "linear_warmup_cosine_lr"
+    init_lr: Annotated[float, TRAINING, POSITIVE] = 1e-5
+    min_lr: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.0
+    warmup_lr: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.0
+    warmup_steps: Annotated[int, TRAINING, NOT_NEGATIVE] = 1000
+    max_warmup_fraction: Annotated[float, TRAINING, FRACTION] = 0.1
+    lr_decay_rate: Annotated[float, TRAINING, POSITIVE] = 1.0
+    weight_decay: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.05
+    beta2: Annotated[float, TRAINING, BELOW_ONE] = 0.999
+    max_grad_norm: Annotated[float | None, TRAINING, POSITIVE] = None
+
+    def __post_init__(self) -> None:
+        require(self.output_dir != "", "output_dir must not be empty")
+        require(self.min_lr <= self.init_lr, "min_lr must not be above init_lr")
+        require(
+            self.global_batch_size is None or self.accum_grad_iters == 1,
+            "accum_grad_iters follows from global_batch_size; to choose it yourself, set run.global_batch_size=null",
+        )
+
+    def step_size(self, world_size: int) -> int:
+        """Samples per optimiser step, over all ranks."""
+        return self.global_batch_size or self.batch_size_train * self.accum_grad_iters * world_size

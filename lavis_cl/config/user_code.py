@@ -1,0 +1,39 @@
+"""Users' Python files, which register methods and backbones."""
+
+import hashlib
+import sys
+from types import ModuleType
+from typing import Any
+
+from lavis_cl.config.paths import user_path
+from lavis_cl.errors import UserError
+from lavis_cl.stack import needs_lavis
+
+CODE_KEYS = ("method_file", "backbone_file")  # of the model section. They are never stored.
+_MODULE = "lavis_cl_plugin_"  # followed by the SHA-256 of the file
+
+
+def import_file(key: str, location: Any) -> None:
+    """Runs the file that `model.<key>` names, if any, once. An error in it keeps its traceback for its author."""
+    if not location:
+        return
+    path = user_path(str(location))
+    if not path.is_file():
+        raise UserError(f"model.{key}: {path} is not a file")
+    source = path.read_bytes()
+    name = _MODULE + hashlib.sha256(source).hexdigest()
+    if name not in sys.modules:
+        module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up there
+        module.__file__ = str(path)
+        try:  # the very bytes that were hashed: Python's own loader may take older bytecode for them
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException as error:
+            del sys.modules[name]
+            if isinstance(error, ModuleNotFoundError) and error.name == "lavis":
+                raise needs_lavis(f"model.{key}={path}") from None
+            raise
+
+
+def file_sha256(defined: type) -> str | None:
+    """Of the user's file that defines the class."""
+    return defined.__module__.removeprefix(_MODULE) if defined.__module__.startswith(_MODULE) else None

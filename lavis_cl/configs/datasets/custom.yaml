@@ -1,3 +1,0 @@
-datasets:
-  custom:
-    data_type: images

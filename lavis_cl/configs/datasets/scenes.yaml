@@ -1,3 +1,0 @@
-datasets:
-  scenes:
-    data_type: images

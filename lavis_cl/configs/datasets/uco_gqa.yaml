@@ -1,3 +1,0 @@
-datasets:
-  uco_gqa:
-    data_type: images

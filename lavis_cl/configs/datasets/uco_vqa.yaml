@@ -1,3 +1,0 @@
-datasets:
-  uco_vqa:
-    data_type: images

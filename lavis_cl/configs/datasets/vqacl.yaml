@@ -1,3 +1,0 @@
-datasets:
-  vqacl:
-    data_type: images

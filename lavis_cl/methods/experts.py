@@ -1,0 +1,77 @@
+"""The interface of methods that send each question to the expert of one task."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from lavis_cl.backbones.base import Generation
+from lavis_cl.errors import UserError
+
+EXPERT_HOOKS = ("route", "answer_as", "confidences", "write_as")
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    expert: int | None = None  # the index of the task whose expert answered, for methods that route
+
+
+@dataclass(frozen=True)
+class ExpertAdapter:
+    """One adapter that does all of an expert's answering, or all of its writing."""
+
+    name: str
+    prompt: str
+    decoding: dict[str, Any]
+    is_whole: bool  # nothing else that the method learned shapes the output
+
+
+class Experts:
+    """Named first among a method's base classes: `class Mine(Experts, Method)`. An expert is its task's index."""
+
+    has_experts: ClassVar[bool] = True  # whether `run.score_experts` has each of them answer on its own
+    # A promise that `answer` is `answer_as` of the expert that `route` names, and that an expert's answers never change
+    # after its task. The runner then reuses them. It is not inherited, since a subclass may well break it.
+    experts_are_final: ClassVar[bool] = False
+
+    def route(self, questions: Sequence[str]) -> list[int]:
+        raise NotImplementedError
+
+    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+        raise NotImplementedError
+
+    def confidences(self, questions: Sequence[str]) -> Sequence[float | None]:
+        """The router's probability for the expert that `route` names."""
+        return [None] * len(questions)
+
+    def write_as(self, expert: int, features: Tensor) -> list[Generation]:
+        """Has the expert write one question about each image."""
+        raise UserError("this method has no experts that write questions")
+
+    @classmethod
+    def expert_adapter(cls, expert: int, writes: bool, model: Mapping[str, Any]) -> ExpertAdapter | None:
+        """For `export-adapter`, if there is such an adapter. `model` is the run's section of that name."""
+        return None
+
+    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        return self.answer_routed(self.route(questions), features, questions)
+
+    def answer_routed(self, routes: Sequence[int], features: Tensor, questions: Sequence[str]) -> list[Answer]:
+        """Each question goes to `answer_as` of the expert that `routes` names for it."""
+        answers: dict[int, Answer] = {}
+        for expert in set(routes):
+            rows = [row for row, route in enumerate(routes) if route == expert]
+            texts = self.answer_as(expert, features[rows], [questions[row] for row in rows])
+            answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
+        return [answers[row] for row in range(len(questions))]
+
+
+def as_experts(method: object) -> Experts:
+    """A method without experts gets the defaults: no confidence, and no writer."""
+    return method if isinstance(method, Experts) else Experts()
+
+
+def promises_final_experts(method: object) -> bool:
+    return bool(vars(type(method)).get("experts_are_final"))

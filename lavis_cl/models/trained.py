@@ -1,0 +1,113 @@
+"""A trained model outside an experiment: it answers questions about pictures, and writes them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+import torch
+from omegaconf import DictConfig
+from PIL import Image
+from torch import Tensor
+
+from lavis_cl.config.paths import user_path
+from lavis_cl.config.project_file import naming_keys, read_options, refuse_options
+from lavis_cl.config.run import RunSettings
+from lavis_cl.config.settings import as_dict, literal, parse_settings
+from lavis_cl.datasets.images import as_seen, check_image_file, decode_image
+from lavis_cl.datasets.processors import build_processor, scoring_processor
+from lavis_cl.datasets.readers.own import as_typed
+from lavis_cl.errors import UserError, unknown
+from lavis_cl.methods.experts import as_experts
+from lavis_cl.methods.parts.fusion import well_formed
+from lavis_cl.metrics.disjoint import restore
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.models.devices import choose_device, choose_dtype
+from lavis_cl.models.settings import all_schemas
+from lavis_cl.seeds import seeded
+from lavis_cl.storage.checkpoint import Checkpoint
+
+Picture = str | Path | Image.Image
+_TRIES_PER_QUESTION = 4
+
+
+@dataclass(frozen=True)
+class Reply:
+    answer: str
+    written: str  # by the model: with disjoint answers, it has the task's prefix or code
+    expert: str | None  # the task whose expert answered, for methods that route
+    confidence: float | None  # the router's probability for that expert
+
+
+class TrainedModel:
+    @naming_keys()
+    def __init__(self, run: str | Path, options: Sequence[str] = ()) -> None:
+        """From a run's folder, or one of its checkpoints, with the settings of its training except for `options`."""
+        refuse_options(options, "model.checkpoint")
+        checkpoint = Checkpoint.find(Path(run))
+        stored = checkpoint.project()
+        chosen = as_dict(read_options(DictConfig(literal(stored)), options, all_schemas))
+        if "datasets" in chosen:
+            raise UserError("no data set is read here, so only model.* and run.* can be changed")
+        self._run = parse_settings(RunSettings, stored["run"] | chosen.get("run", {}), "run")
+        device = choose_device(self._run.device)
+        dtype = choose_dtype(self._run.precision, device)
+        self._model = ContinualModel.from_checkpoint(checkpoint, chosen.get("model", {}), device, dtype)
+        self._transform, self._styles = build_processor(scoring_processor(checkpoint)), checkpoint.styles
+        self.tasks: list[str] = checkpoint.tasks
+
+    def ask(self, image: Picture, question: str) -> Reply:
+        return next(self.ask_each([(image, question)]))
+
+    def ask_each(self, pairs: Iterable[tuple[Picture, str]]) -> Iterator[Reply]:
+        """For (image, question) pairs, in batches of `run.batch_size_eval`."""
+        left = iter(pairs)
+        while batch := list(islice(left, self._run.batch_size_eval)):
+            questions = [self._checked(question) for _, question in batch]
+            answers = self._model.answer(self._features([image for image, _ in batch]), questions)
+            with torch.no_grad():
+                confidences = as_experts(self._model.method).confidences(questions)
+            for answer, confidence in zip(answers, confidences, strict=True):
+                expert = None if answer.expert is None else self.tasks[answer.expert]
+                is_styled = expert is None or expert in self._styles
+                yield Reply(
+                    restore(answer.text, self._styles) if is_styled else answer.text, answer.text, expert, confidence
+                )
+
+    def write_questions(self, image: Picture, expert: str, count: int = 5) -> list[str]:
+        """Up to `count` different ones, of the kind that the expert of that task has learned. `run.seed` fixes them."""
+        if expert not in self.tasks:
+            raise unknown("expert", expert, self.tasks)
+        if count < 1:
+            raise UserError(f"the count must be at least 1, not {count}")
+        features, written = self._features([image]), []
+        with torch.no_grad(), self._model.autocast(), seeded(self._run.seed, "write", device=self._model.device):
+            for _ in range(count):
+                rows = features.expand(_TRIES_PER_QUESTION, *features.shape[1:])
+                written += as_experts(self._model.method).write_as(self.tasks.index(expert), rows)
+        candidates, _ = well_formed([""] * len(written), written)
+        return [candidate.question for candidate in candidates[:count]]
+
+    def _checked(self, question: str) -> str:
+        question, backbone = as_typed(question, "the question"), self._model.backbone
+        if backbone.count_cut([backbone.prompt(question)]):
+            raise UserError(
+                f"the question that begins {question[:40]!r} is longer than model.max_text_tokens; shorten it, or "
+                "raise that key"
+            )
+        return question
+
+    def _features(self, images: Sequence[Picture]) -> Tensor:
+        """An image that comes several times is encoded once."""
+        keys = [id(image) if isinstance(image, Image.Image) else image for image in images]
+        distinct = dict(zip(keys, images, strict=True))
+        features = self._model.encode_images(torch.stack([self._transform(_open(i)) for i in distinct.values()]))
+        return features[[list(distinct).index(key) for key in keys]]
+
+
+def _open(image: Picture) -> Image.Image:
+    if isinstance(image, Image.Image):
+        return as_seen(image)
+    path = user_path(image)
+    check_image_file(path)
+    return decode_image(path.read_bytes(), str(path))

@@ -1,0 +1,85 @@
+"""Evaluation by LAVIS's own `vqa` and `gqa` tasks. LAVIS's runner needs a GPU."""
+
+import logging
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+import torch
+from lavis.common.registry import registry
+from lavis.tasks import setup_task
+from torch.utils.data import DataLoader, DistributedSampler
+
+from lavis_cl.config.paths import user_path
+from lavis_cl.config.settings import as_dict
+from lavis_cl.errors import UserError, unknown
+from lavis_cl.models.devices import choose_device, choose_dtype
+from lavis_cl.plugin.datasets import ScoredQuestions
+from lavis_cl.plugin.evaluation_config import EvaluationConfig
+from lavis_cl.plugin.model import load_trained
+from lavis_cl.ranks import get_rank, get_world_size
+from lavis_cl.runners.process_group import process_group
+from lavis_cl.seeds import seed_everything
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(config: EvaluationConfig) -> dict[str, Any]:
+    """LAVIS's metrics by split, on the first rank. What LAVIS prints on the way goes to the error stream."""
+    run, device = config.run, choose_device(config.run.device)
+    paths = {"output_dir": config.output_dir, "result_dir": config.output_dir / "result"}
+    paths |= {"cache_root": user_path(run.cache_root).absolute()} if run.cache_root else {}
+    with process_group(device), _registered(paths), redirect_stdout(None if get_rank() else sys.stderr):
+        seed_everything(run.seed, "model")
+        task = setup_task(config)
+        datasets = task.build_datasets(config)[config.dataset]
+        for split in run.test_splits:
+            if split not in datasets:
+                raise unknown("run.test_splits entry", split, datasets)
+            _check_references(run.task, split, datasets[split])
+        model, metrics = _model(config, task, device), {}
+        paths["result_dir"].mkdir(parents=True, exist_ok=True)
+        for split in run.test_splits:
+            data = datasets[split]
+            share: Any = DistributedSampler(data, get_world_size(), get_rank(), shuffle=False)
+            loader = DataLoader(
+                data, run.batch_size_eval, sampler=share, num_workers=run.num_workers, collate_fn=data.collater
+            )
+            task.before_evaluation(model=model, dataset=data)
+            with torch.no_grad():
+                answers = task.evaluation(model, loader, cuda_enabled=device.type == "cuda")
+            metrics[split] = task.after_evaluation(val_result=answers, split_name=split)
+    logger.info("Wrote %s", config.output_dir)
+    return metrics
+
+
+@contextmanager
+def _registered(paths: Mapping[str, Path]) -> Iterator[None]:
+    """For the block alone. LAVIS's `register_path` refuses a name that it has already."""
+    known = registry.mapping["paths"]
+    registry.mapping["paths"] = known | {name: str(path) for name, path in paths.items()}
+    try:
+        yield
+    finally:
+        registry.mapping["paths"] = known
+
+
+def _check_references(task: str, split: str, data: Any) -> None:
+    if task == "vqa" and not getattr(data, "coco_fmt_anno_file", None):
+        logger.warning("The '%s' split has no references that the vqa task reads, so its answers go unscored.", split)
+    elif task == "gqa" and not data[0].get("answer"):
+        raise UserError(f"the gqa task needs an answer to each question, and the '{split}' split has none")
+    elif task == "gqa" and isinstance(data, ScoredQuestions) and any(len({*r.answers}) > 1 for r in data.annotation):
+        raise UserError("the gqa task knows one answer to a question, and some of these have several")
+
+
+def _model(config: EvaluationConfig, task: Any, device: torch.device) -> torch.nn.Module:
+    if config.checkpoint:
+        dtype = choose_dtype(config.run.precision, device)
+        return load_trained(
+            registry.get_model_class(config.model_cfg.arch), config.checkpoint, as_dict(config.model_cfg), device, dtype
+        )
+    model = task.build_model(config).to(device).eval()
+    return model.float() if device.type == "cpu" else model

@@ -1,0 +1,34 @@
+"""Keeps released names working beside those that replaced them."""
+
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def keep_released_names(cls: type, released: Mapping[str, str]) -> None:
+    """Makes both names of each pair mean the same function in `cls`, whichever of them its nearest class defines.
+
+    So an override under either name is called under both, and `super()` reaches the parent's under both.
+    """
+    for names in released.items():
+        for owner in cls.__mro__:
+            if defined := [vars(owner)[name] for name in names if name in vars(owner)]:
+                for name in names:
+                    if name not in vars(owner):
+                        setattr(cls, name, defined[0])
+                break
+
+
+def also_takes(**released: str) -> Callable[[F], F]:
+    """Lets a function take each released keyword in place of its present name."""
+
+    def decorate(function: F) -> F:
+        @wraps(function)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            return function(*arguments, **{released.get(name, name): value for name, value in keywords.items()})
+
+        return cast(F, call)
+
+    return decorate

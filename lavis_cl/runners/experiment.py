@@ -1,0 +1,120 @@
+"""A whole configuration, with defaults filled in and every key checked before anything is loaded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from lavis_cl.config.paths import user_path
+from lavis_cl.config.project_file import naming_keys, read_options, read_project
+from lavis_cl.config.roles import FREE, Role, declared_roles, role_of
+from lavis_cl.config.run import RunSettings
+from lavis_cl.config.settings import as_dict, differences, literal, parse_settings, with_defaults
+from lavis_cl.datasets.base import ContinualBuilder
+from lavis_cl.datasets.processors import image_processors
+from lavis_cl.datasets.registry import BUILDERS
+from lavis_cl.datasets.unlabelled import unlabelled_source
+from lavis_cl.errors import UserError, unknown
+from lavis_cl.methods import DEFAULT_METHOD
+from lavis_cl.methods.registry import carried_settings
+from lavis_cl.models.registry import find_architecture
+from lavis_cl.models.settings import all_schemas, parse_model
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.stored_run import StoredRun
+
+
+class Experiment:
+    """LAVIS's `Config` ignores misspelt keys, and picks a model's defaults before it applies `--options`."""
+
+    @naming_keys()
+    def __init__(
+        self, project: str | Path | Mapping[Any, Any], options: Sequence[str] = (), changes: DictConfig | None = None
+    ) -> None:
+        """`project` is a YAML file or its sections, in which plain values are text. `changes` overrule `options`."""
+        if isinstance(project, Mapping):
+            sections = project if isinstance(project, DictConfig) else DictConfig(literal(project))
+        else:
+            sections = read_project(project)
+        chosen = OmegaConf.merge(read_options(sections, options, all_schemas), changes or {})
+        self._load(self._apply(sections, DictConfig(chosen)))
+
+    def _apply(self, project: DictConfig, chosen: DictConfig) -> DictConfig:
+        def find(key: str) -> Checkpoint | None:
+            location = OmegaConf.select(chosen, key, default=OmegaConf.select(project, key))
+            return Checkpoint.find(Path(str(location))) if location else None
+
+        self.checkpoint = find("model.checkpoint")  # to score
+        self.base = None if self.checkpoint else find("run.continue_from")  # to learn further tasks from
+        if source := self.checkpoint or self.base:
+            project.model.method = literal(source.project()["model"]["method"])
+        if self.checkpoint:
+            project.run.output_dir = literal(str(self.checkpoint.run_folder))
+        given: Any = project.model.get("method")
+        in_file: Any = {"name": DEFAULT_METHOD} | (
+            dict(given.items_ex(resolve=False)) if isinstance(given, DictConfig) else {}
+        )
+        if (name := OmegaConf.select(chosen, "model.method.name")) not in (None, in_file["name"]):
+            project.model.method = carried_settings(in_file, name)
+        return DictConfig(OmegaConf.merge(project, chosen))
+
+    def _load(self, project: DictConfig) -> None:
+        defaults = find_architecture(project.model.get("arch")).defaults(project.model.get("model_type"))
+        if len(project.datasets) != 1:
+            raise UserError(f"the datasets section must name one benchmark, of: {', '.join(sorted(BUILDERS))}")
+        (name,) = project.datasets
+        if name not in BUILDERS:
+            raise unknown("benchmark", name, BUILDERS)
+        if not isinstance(project.datasets[name] or DictConfig({}), DictConfig):
+            raise UserError(f"datasets.{name} must be a section of keys; a folder goes in datasets.{name}.root")
+        merged: Any = OmegaConf.merge(OmegaConf.create(defaults), project)
+        self.run = parse_settings(RunSettings, merged.run, "run")
+        merged.run = literal(asdict(self.run))
+        self.output_dir = user_path(self.run.output_dir)
+        self.model = parse_model(as_dict(merged.model))
+        self.builder = self._open_builder(BUILDERS[name], merged.datasets[name])
+        root = getattr(self.builder, "root", None)
+        self.data_root = root and str(root.absolute())  # where the data lay when the run began
+        if self.builder.settings.text_processor:
+            raise UserError(f"{self.builder.key}.text_processor is for LAVIS's own tasks; see model.question_cleaning")
+        chosen, size = self.builder.settings.vis_processor, self.model.backbone.image_size
+        self.image_processors = image_processors(chosen, size, f"{self.builder.key}.vis_processor")
+
+    def _open_builder(self, builder: type[ContinualBuilder], section: Any) -> ContinualBuilder:
+        learned = self.checkpoint.tasks if self.checkpoint else ()
+        try:
+            return builder(section, learned=learned)
+        except UserError:  # a file that is refused today must not lock a stored run out
+            stored = None if self.checkpoint else StoredRun(self.output_dir).read_results()
+            if not stored or not stored.is_from_first_release:
+                raise
+            return builder(section, first_release=True)
+
+    def unlabelled_source(self) -> ContinualBuilder | None:
+        """The second data set, if the method trains on one."""
+        needed = self.model.method_class.needs_unlabelled
+        return unlabelled_source(self.builder, self.model.method_name) if needed else None
+
+    def sections(self) -> dict[str, Any]:
+        """Every setting, as a project file would hold it."""
+        datasets = {self.builder.NAME: asdict(self.builder.settings)}
+        return {"model": self.model.as_section(), "datasets": datasets, "run": asdict(self.run)}
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        data = declared_roles(self.builder.Settings, self.builder.key)
+        return self.model.roles | data | declared_roles(RunSettings, "run")
+
+    def changes_since(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """By key, how it differs from stored `sections` in anything that could change a number."""
+        schema, roles = self.builder.Settings, self.roles
+        filled = {
+            "model": self.model.filled(stored["model"]),
+            "datasets": {name: with_defaults(schema, section) for name, section in stored["datasets"].items()},
+            "run": with_defaults(RunSettings, stored["run"]),
+        }
+        changed = differences(filled, self.sections())
+        if "model.method.name" in changed:  # another method has other keys, which need no listing
+            changed = {k: v for k, v in changed.items() if k == "model.method.name" or "model.method." not in k}
+        return {key: text for key, text in changed.items() if role_of(key, roles) != FREE}

@@ -1,0 +1,70 @@
+"""Refuses to train where the output folder, or the run to continue from, does not fit the experiment."""
+
+from lavis_cl.config.settings import differences
+from lavis_cl.config.user_code import file_sha256
+from lavis_cl.datasets.base import Benchmark
+from lavis_cl.errors import UserError, unknown
+from lavis_cl.methods.base import Method
+from lavis_cl.runners.experiment import Experiment
+from lavis_cl.runners.fairness import check_sequel
+from lavis_cl.runners.schedules import SCHEDULERS
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.results import Results
+from lavis_cl.storage.stored_run import StoredRun
+
+_ADVICE = "choose another run.output_dir, or delete this one"
+
+
+def check_training(experiment: Experiment) -> None:
+    if experiment.checkpoint:
+        raise UserError(
+            "model.checkpoint is for evaluation; to resume, run again with the same run.output_dir, and to learn "
+            "further tasks, set run.continue_from"
+        )
+    if experiment.run.lr_sched not in SCHEDULERS:
+        raise unknown("run.lr_sched", experiment.run.lr_sched, SCHEDULERS)
+    if experiment.base:
+        _check_base(experiment, experiment.base)
+    folder = StoredRun(experiment.output_dir)
+    if stored := folder.read_results():
+        _check_resumable(experiment, stored)
+    elif Checkpoint.folders(folder.path):
+        raise UserError(f"{folder.path} holds checkpoints but no results.json; {_ADVICE}")
+    else:
+        folder.check_vacant()
+
+
+def check_data(experiment: Experiment, benchmark: Benchmark) -> None:
+    stored = StoredRun(experiment.output_dir).read_results()
+    if stored and (changed := differences(stored.data_sha256, benchmark.checksums)):
+        raise UserError(f"{experiment.output_dir} holds a run on other data ({', '.join(changed)} changed); {_ADVICE}")
+
+
+def _check_resumable(experiment: Experiment, stored: Results) -> None:
+    path = experiment.output_dir
+    if stored.rescored_from or stored.checkpoint:
+        raise UserError(f"{path} holds the scores of another run; choose another run.output_dir")
+    if changed := experiment.changes_since(stored.config):
+        listed = "; ".join(f"{key} {text}" for key, text in changed.items())
+        raise UserError(f"{path} holds a run with other settings ({listed}); {_ADVICE}")
+    if stored.method_file_sha256 != file_sha256(experiment.model.method_class):
+        raise UserError(f"{path} holds a run of another version of model.method_file; {_ADVICE}")
+    lineage = experiment.base.lineage if experiment.base else []
+    if [run.sha256 for run in stored.continued_from] != [run.sha256 for run in lineage]:
+        raise UserError(f"{path} holds a run that did not start from this run.continue_from; {_ADVICE}")
+
+
+def _check_base(experiment: Experiment, base: Checkpoint) -> None:
+    model, builder = experiment.model, experiment.builder
+    model.check_fits(base)
+    if experiment.output_dir.resolve().is_relative_to(base.run_folder.resolve()):
+        raise UserError(f"{base.run_folder} stays as it is, so the new run needs a folder outside it")
+    if model.method_class.task_sets is not Method.task_sets:
+        raise UserError(f"{model.method_name} learns several tasks at once, and cannot add one later")
+    known = {task.casefold() for task in base.tasks}
+    if again := [task for task in builder.tasks if task.casefold() in known]:
+        raise UserError(
+            f"{base.folder} has learned the task '{again[0]}' already; give the new one another name, or leave it out "
+            f"with {builder.key}.task_order"
+        )
+    check_sequel(base, builder)

@@ -1,0 +1,55 @@
+"""Takes up a stored run where its latest checkpoint left it."""
+
+import logging
+from pathlib import Path
+
+from lavis_cl.config.run import RunSettings
+from lavis_cl.errors import UserError
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.ranks import get_world_size
+from lavis_cl.seeds import short_hash
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.results import Provenance, Results, TrainingLog
+from lavis_cl.storage.stored_run import StoredRun
+
+logger = logging.getLogger(__name__)
+
+
+def carried_on(stored: Results | None, now: Provenance, folder: Path) -> Provenance:
+    """The provenance of a run that has these results so far, and goes on as `now` says."""
+    if stored is None:
+        return now.model_copy(update={"run_id": short_hash(now.model_dump())})
+    if stored.backbone != now.backbone:
+        raise UserError(f"{folder} holds a run with other backbone weights or another precision")
+    resumed_with = stored.resumed_with
+    if now.versions not in [stored.versions, *resumed_with]:
+        resumed_with = [*resumed_with, now.versions]
+        changed = (
+            f"{name} {old} ({now.versions.get(name)} now)"
+            for name, old in stored.versions.items()
+            if old != now.versions.get(name)
+        )
+        logger.warning("The run began with %s.", ", ".join(changed))
+    places = {"config": now.config, "roles": now.roles, "data_root": now.data_root}  # the data may have moved
+    return stored.provenance.model_copy(update=places | {"resumed_with": resumed_with})
+
+
+def restore_latest(model: ContinualModel, folder: StoredRun, run: RunSettings) -> list[TrainingLog]:
+    """Returns the logs of the tasks that the latest checkpoint has learned, if there is one."""
+    try:
+        if (checkpoint := Checkpoint.latest(folder.path)) is None:
+            return []
+        checkpoint.check_belongs(folder)
+        model.restore(checkpoint)
+    except UserError as error:
+        raise UserError(f"{error}; delete that checkpoint's folder to go back to the one before") from None
+    saved, results, ranks = checkpoint.metadata.run.training, folder.results, get_world_size()
+    if len(saved) > (scored := len(results.matrix)) + 1:
+        raise UserError(f"cannot resume {folder.path}: {scored} tasks are scored, but {len(saved)} are saved")
+    if saved[-1].world_size != ranks and not (results.complete and len(saved) == scored):
+        logger.warning(
+            "The run began on %d ranks with steps of %d samples, and goes on with %d and %d. It is no longer "
+            "bit-exact.",
+            *(saved[-1].world_size, saved[-1].global_batch_size, ranks, run.step_size(ranks)),
+        )
+    return [*results.training[: len(saved)], *saved[len(results.training) :]]  # the results also have the examples

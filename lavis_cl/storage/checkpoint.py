@@ -1,0 +1,137 @@
+"""A checkpoint: all that was learned up to some task, and never the frozen backbone."""
+
+import hashlib
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from lavis_cl.config.paths import no_checkpoint, user_path
+from lavis_cl.config.roles import FREE, role_of
+from lavis_cl.config.settings import differences, flattened
+from lavis_cl.config.user_code import CODE_KEYS
+from lavis_cl.errors import UserError
+from lavis_cl.metrics.disjoint import Styles
+from lavis_cl.storage.files import read_checksummed
+from lavis_cl.storage.results import EarlierRun, TrainingRecord
+from lavis_cl.storage.state import FORMAT_VERSION, METADATA, SavedState, StateMetadata
+from lavis_cl.storage.stored_run import StoredRun
+
+logger = logging.getLogger(__name__)
+
+
+class CheckpointMetadata(StateMetadata, frozen=True):
+    model: dict[str, Any]  # the section of that name
+    backbone_fingerprint: str
+    run: TrainingRecord
+
+
+class Checkpoint(SavedState[CheckpointMetadata]):
+    Metadata = CheckpointMetadata
+
+    @property
+    def run_folder(self) -> Path:
+        """The run that holds it, or its own folder if it was copied out of the run."""
+        return self.folder.parents[1] if self.folder.parent.name == "checkpoints" else self.folder
+
+    @staticmethod
+    def folder_for(run: Path, tasks_learned: int) -> Path:
+        return run / "checkpoints" / f"task_{tasks_learned:02d}"
+
+    @classmethod
+    def folders(cls, run: Path) -> list[Path]:
+        """The oldest first."""
+        named = (folder for folder in run.glob("checkpoints/task_*") if re.fullmatch(r"task_\d\d+", folder.name))
+        return sorted(filter(cls.is_in, named), key=lambda folder: int(folder.name.removeprefix("task_")))
+
+    @classmethod
+    def latest(cls, run: Path) -> "Checkpoint | None":
+        return cls(folders[-1]) if (folders := cls.folders(run)) else None
+
+    @classmethod
+    def find(cls, path: Path) -> "Checkpoint":
+        """`path` is a checkpoint's folder, or a run's folder for its latest checkpoint."""
+        path = user_path(path)
+        if (path / METADATA).is_file():
+            if "position" in read_checksummed(path / METADATA, FORMAT_VERSION):
+                raise UserError(f"{path} is the state of an unfinished task; give one of the run's checkpoints/task_*")
+            return cls(path)
+        if (checkpoint := cls.latest(path)) is None:
+            raise no_checkpoint(path)
+        if (run := StoredRun(path)).results_file.exists():
+            checkpoint._check_stands_for(run)
+        return checkpoint
+
+    def check_belongs(self, run: StoredRun) -> None:
+        """Refuses a checkpoint that another run wrote."""
+        trained, results = self.metadata.run, run.results
+        then, now = flattened(results.config), flattened(trained.config)  # one may be of a version with more keys
+        changed = [
+            f"{key} {text}"
+            for key, text in differences(then, now).items()
+            if key in then and key in now and role_of(key, results.roles) != FREE
+        ]
+        keys = ("data_sha256", "method_file_sha256", "continued_from")
+        changed += [f"another {key}" for key in keys if getattr(trained, key) != getattr(results, key)]
+        logs = zip(trained.training, results.training, strict=False)
+        if not changed and any(mine.epoch_losses != theirs.epoch_losses for mine, theirs in logs):
+            changed = ["its losses in training were others"]
+        if self.metadata.backbone_fingerprint != results.backbone.fingerprint:
+            changed.append("other backbone weights")
+        if self.folder != self.folder_for(run.path, len(self.tasks)):
+            changed.append(f"it has learned {len(self.tasks)} tasks")
+        if changed:
+            raise UserError(f"{self.folder} is not a checkpoint of the run in {run.path} ({'; '.join(changed)})")
+
+    def _check_stands_for(self, run: StoredRun) -> None:
+        """As the latest one, it is about to be taken for the run's model."""
+        self.check_belongs(run)
+        missing = ", ".join(task for task in run.results.tasks if task not in self.tasks)
+        if missing and run.results.complete:
+            raise UserError(
+                f"the last checkpoint of {run.path} is missing; give the run's training command again to restore it, "
+                f"or name {self.folder}, which has not learned {missing}"
+            )
+        if not run.results.complete:
+            unlearned = missing and f" It has not learned {missing}."
+            logger.warning("The run in %s has not finished, so %s is used.%s", run.path, self.folder.name, unlearned)
+
+    def project(self) -> dict[str, Any]:
+        """The sections of the project file that it was trained with, less anything that would run code."""
+        model = {key: value for key, value in self.metadata.model.items() if key not in CODE_KEYS}
+        config = self.metadata.run.config
+        return {"model": model, "datasets": config["datasets"], "run": config["run"] | {"device": "auto"}}
+
+    @property
+    def lineage(self) -> list[EarlierRun]:
+        """The runs that taught it, the oldest first."""
+        run = self.metadata.run
+        tasks = self.tasks[sum(len(other.tasks) for other in run.continued_from) :]
+        split, state = run.config["run"]["eval_split"], [self.metadata.tensors_sha256, self.metadata.method_state]
+        own = EarlierRun(
+            tasks=tasks,
+            benchmark=run.benchmark,
+            datasets=run.config["datasets"],
+            split=split,
+            scored_sha256={task: run.data_sha256[split][task] for task in tasks},
+            sha256=hashlib.sha256(json.dumps(state).encode()).hexdigest(),
+            data_root=run.data_root,
+        )
+        return [*run.continued_from, own]
+
+    @property
+    def styles(self) -> Styles:
+        """Of the tasks that it learned with disjoint answers."""
+        given = ((run.benchmark.disjoint_answers, run.tasks) for run in self.lineage)
+        return {task: styles[task] for styles, tasks in given if styles for task in tasks}
+
+    def adapters(self) -> dict[str, dict[str, Tensor]]:
+        """By name: the LoRA matrices, under peft's key names."""
+        found: dict[str, dict[str, Tensor]] = {}
+        for key, tensor in self.read_tensors().items():
+            if match := re.fullmatch("adapters/(.*)/(.*)", key):
+                found.setdefault(match[1], {})[match[2]] = tensor
+        return found

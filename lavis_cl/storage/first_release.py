@@ -1,0 +1,31 @@
+"""What version 0.1 knew of its own runs and did not store. This describes a past release, and so never changes."""
+
+from typing import Any
+
+_ROLES = {
+    "scoring": "model.model_type model.decoding model.max_text_tokens",
+    "adapters": "model.lora.rank model.lora.scale model.adapter_placement model.adapt_image_encoder",
+    "training": "run model.method model.lora.dropout",
+    "recorded": """
+        datasets model.note model.pretrained model.vit_weights model.t5_model model.opt_model model.tokenizer
+        run.seed run.eval_split run.shuffled_control run.score_experts run.batch_size_eval run.device run.precision
+        run.task run.runner run.accum_grad_iters run.global_batch_size
+    """,
+    "free": """
+        run.output_dir run.continue_from run.num_workers run.tensorboard run.feature_cache_gb run.checkpoint_minutes
+        run.checkpoint_steps run.keep_checkpoints
+    """,
+}
+_PRESETS = {"dual_moe_plus": "dual_moe"}
+
+
+def with_roles(results: Any) -> Any:
+    """The content of a `results.json`, with the fields that later versions store."""
+    try:
+        if "roles" in results:
+            return results
+        roles = {key: role for role, keys in _ROLES.items() for key in keys.split()}
+        roles |= {f"model.{key}": "recorded" for key in results["backbone"]["weights"]}
+        return results | {"roles": roles, "preset_of": _PRESETS.get(results["method"]["name"])}
+    except (KeyError, TypeError):  # validation then names what is wrong
+        return results

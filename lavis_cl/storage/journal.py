@@ -1,0 +1,67 @@
+"""What passes over the data have computed so far, so that a restarted run need not do fusion or scoring again."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from lavis_cl.errors import UserError
+from lavis_cl.ranks import gather, is_first_process
+from lavis_cl.storage.files import read_checksummed, write_checksummed
+
+FORMAT_VERSION = 1
+
+
+class Journal:
+    """Holds the passes of one phase of a run, which must come in the same order when the phase is repeated."""
+
+    def __init__(self, folder: Path, run_id: str | None = None, kinds: Iterable[type] = ()) -> None:
+        """It stores JSON values, tuples, and the dataclasses `kinds`."""
+        self._kinds = {kind.__name__: kind for kind in kinds}
+        self._folder, self._run_id = folder, run_id
+        self._passes = 0
+        self._name = ""
+
+    def begin_pass(self, label: str, questions: Sequence[tuple[str, ...]]) -> list[list[Any]]:
+        """The stored results of its first batches. The first rank reads them for all."""
+        self._passes += 1
+        asked = repr([label, *questions])
+        self._name = f"pass_{self._passes:03d}_{hashlib.sha256(asked.encode()).hexdigest()[:12]}"
+        batches: list[list[Any]] = []
+        while is_first_process() and (path := self._path(len(batches))).exists():
+            try:
+                if (stored := read_checksummed(path, FORMAT_VERSION)).get("run_id") != self._run_id:
+                    raise UserError(f"{path} was written by another run")
+                batches += self._decode(stored["batches"])
+            except UserError as error:
+                raise UserError(f"{error}; delete it to have that work done again") from None
+        return gather(batches)[0]
+
+    def add(self, first_batch: int, batches: list[list[Any]]) -> None:
+        if is_first_process():
+            try:
+                content = {"format_version": FORMAT_VERSION, "run_id": self._run_id, "batches": self._encode(batches)}
+                write_checksummed(self._path(first_batch), content)
+            except ValueError:  # not plain data, such as tensors: it will be computed again
+                return
+
+    def _path(self, first_batch: int) -> Path:
+        return self._folder / f"{self._name}_{first_batch:07d}.json"
+
+    def _encode(self, value: Any) -> Any:
+        if value is None or type(value) in (bool, int, float, str):
+            return value
+        if type(value) is list:
+            return [self._encode(item) for item in value]
+        if type(value) is tuple:
+            return {"tuple": self._encode(list(value))}
+        if type(value) in self._kinds.values():
+            return {type(value).__name__: [self._encode(getattr(value, field.name)) for field in fields(value)]}
+        raise ValueError(type(value))
+
+    def _decode(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            ((kind, items),) = value.items()
+            return tuple(self._decode(items)) if kind == "tuple" else self._kinds[kind](*self._decode(items))
+        return [self._decode(item) for item in value] if isinstance(value, list) else value

@@ -1,0 +1,51 @@
+"""Replaces the files of an earlier report, and no others."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from lavis_cl.errors import UserError
+from lavis_cl.storage.files import read_json, read_versioned, write_bytes, write_json
+
+FORMAT_VERSION = 2
+_LISTING = ".report_files.json"
+_NAME = r"index\.html|(tables|figures)/[\w-]+[\w.]+"
+
+
+def replace_report(out: Path, files: Mapping[str, bytes]) -> None:
+    """What only the earlier report had is deleted, so that a paper cannot go on including it."""
+    earlier = _intact(out)
+    if theirs := [out / name for name in files if (out / name).exists() and name not in earlier]:
+        raise UserError(
+            f"{', '.join(map(str, theirs[:3]))}{' and others' * (len(theirs) > 3)} would be replaced, but no report "
+            "wrote what is there now; move that away, or choose another --out"
+        )
+    new = {name: [_sha256(content)] for name, content in files.items()}
+    # Until all are written, a file may be of either report.
+    _list(out, {name: earlier.get(name, []) + new.get(name, []) for name in earlier | new})
+    for name in earlier.keys() - files.keys():
+        (out / name).unlink()
+    for name, content in files.items():
+        write_bytes(out / name, content)
+    _list(out, new)
+
+
+def _intact(out: Path) -> dict[str, list[str]]:
+    """The files that are as a report left them, with their checksums."""
+    listing = out / _LISTING
+    if not listing.exists():
+        return {}
+    has_checksums = not isinstance(listed := read_json(listing), list)  # version 1 is a bare list of names
+    listed = read_versioned(listing, FORMAT_VERSION)["files"] if has_checksums else listed
+    present = (name for name in listed if re.fullmatch(_NAME, name) and (out / name).is_file())
+    found = {name: _sha256((out / name).read_bytes()) for name in present}
+    return {name: [sha256] for name, sha256 in found.items() if not has_checksums or sha256 in listed[name]}
+
+
+def _list(out: Path, checksums: Mapping[str, list[str]]) -> None:
+    write_json(out / _LISTING, {"format_version": FORMAT_VERSION, "files": checksums})
+
+
+def _sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

@@ -1,0 +1,198 @@
+"""What `results.json` holds. docs/formats.md describes each field."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field, ValidationError, model_validator
+
+from lavis_cl.config.roles import Role
+from lavis_cl.metrics.predictions import Prediction
+from lavis_cl.metrics.tally import COMPOSITIONAL, NovelProtocol, Scores, tally
+from lavis_cl.storage.first_release import with_roles
+
+FORMAT_VERSION = 1
+_IF_ANY = Field(exclude_if=lambda value: not value)  # otherwise left out of the file
+
+Checksums = dict[str, dict[str, str]]  # by split and task
+Versions = dict[str, str | None]  # by package
+
+logger = logging.getLogger(__name__)
+
+
+class BenchmarkInfo(BaseModel, frozen=True):
+    name: str
+    note: str
+    reconstruction: bool = False
+    object_groups: bool = False
+    novel_composition: NovelProtocol | None = None
+    disjoint_answers: Mapping[str, Mapping[str, str]] | None = None
+    conditions: dict[str, Any]  # what must be the same when a model is trained and when it is scored
+    held_out: float = 0.0
+
+
+class BackboneInfo(BaseModel, frozen=True):
+    arch: str
+    model_type: str
+    note: str
+    weights: dict[str, Any]
+    fingerprint: str
+    precision: str
+    file_sha256: Annotated[str | None, _IF_ANY] = None
+
+
+class TrainingLog(BaseModel, frozen=True, extra="allow"):
+    """Of one task, or of several that were learned at once. The method's report stands beside these fields."""
+
+    task: str = ""
+    tasks: list[str] = []
+    samples: int = 0
+    steps: int = 0
+    warmup_steps: int = 0
+    global_batch_size: int = 0
+    world_size: int = 0
+    object_groups: list[int] = []
+    epoch_losses: list[float] = []
+    loss_terms: dict[str, float] = {}
+    trainable_parameters: int = 0
+    router_parameters: int = 0
+    unwritable_answers: int = 0
+    cut_texts: int = 0
+    seconds: float = 0.0
+    kept_bytes: dict[str, int] = {}
+
+    @property
+    def report(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    def with_report(self, report: Mapping[str, Any]) -> "TrainingLog":
+        """In place of the one that it has. No entry replaces a figure of ours."""
+        ours = {key: getattr(self, key) for key in TrainingLog.model_fields}
+        for key in report.keys() & ours.keys():
+            logger.warning("The method reports '%s', which is a figure of ours. It is stored as 'method_%s'.", key, key)
+        return TrainingLog(**ours, **{f"method_{k}" if k in ours else str(k): value for k, value in report.items()})
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _part_from_report(cls, content: Any, validate: Any) -> Any:
+        """In version 0.1 a report did replace our figures, with values of any type."""
+        try:
+            return validate(content)
+        except ValidationError as error:
+            if not isinstance(content, dict):
+                raise
+            replaced = {fault["loc"][0] for fault in error.errors()}
+            return validate({f"method_{key}" if key in replaced else key: value for key, value in content.items()})
+
+
+class EarlierRun(BaseModel, frozen=True):
+    """A run that taught a model some of its `tasks`."""
+
+    tasks: list[str]
+    benchmark: BenchmarkInfo
+    datasets: dict[str, Any]
+    split: str
+    scored_sha256: dict[str, str]
+    sha256: str  # of what had been learned
+    data_root: Annotated[str | None, _IF_ANY] = None
+
+
+class _Conditions(BaseModel, frozen=True):
+    benchmark: BenchmarkInfo
+    seed: int
+    config: dict[str, Any]
+    data_sha256: Checksums
+    data_root: Annotated[str | None, _IF_ANY] = None
+    method_file_sha256: str | None = None
+    continued_from: list[EarlierRun] = []
+
+    @property
+    def dataset_settings(self) -> dict[str, Any]:
+        (section,) = self.config["datasets"].values()
+        return section
+
+
+class TrainingRecord(_Conditions, frozen=True):
+    """How and on what a checkpoint was trained. Version 0.1 left out the `backbone` and the `versions`."""
+
+    training: list[TrainingLog]
+    backbone: Annotated[BackboneInfo | None, _IF_ANY] = None
+    versions: Annotated[Versions | None, _IF_ANY] = None
+
+
+class Provenance(_Conditions, frozen=True):
+    """What was run, so that two results can be compared."""
+
+    tasks: list[str]
+    split: str
+    scorer: str
+    compositional_scorers: dict[str, str]
+    method: dict[str, Any]
+    preset_of: Annotated[str | None, _IF_ANY] = None
+    backbone: BackboneInfo
+    sample_counts: dict[str, dict[str, int]]
+    roles: dict[str, Role]
+    versions: Versions
+    resumed_with: Annotated[list[Versions], _IF_ANY] = []
+    run_id: Annotated[str | None, _IF_ANY] = None
+    # Of an evaluation
+    checkpoint: Annotated[str | None, _IF_ANY] = None
+    trained: Annotated[TrainingRecord | None, _IF_ANY] = None
+    # Of a rescored copy
+    rescored_from: Annotated[str | None, _IF_ANY] = None
+
+    def score(self, stage: str, predictions: Sequence[Prediction]) -> list[Prediction]:
+        if stage.startswith(COMPOSITIONAL):
+            styles = self.benchmark.disjoint_answers
+            return [p.scored(self.compositional_scorers[p.task], undo=styles) for p in predictions]
+        return [prediction.scored(self.scorer) for prediction in predictions]
+
+    def tally(self, stages: Mapping[str, Sequence[Prediction]]) -> Scores:
+        return tally(stages, self.tasks, self.benchmark.novel_composition)
+
+    def record(self, training: Sequence[TrainingLog]) -> TrainingRecord:
+        shared = TrainingRecord.model_fields.keys() - {"training"}
+        return TrainingRecord(training=list(training), **{key: getattr(self, key) for key in shared})
+
+
+class WrongAnswer(BaseModel, frozen=True):
+    task: str
+    id: str
+    thumbnail: str
+
+
+class Measurements(Scores, frozen=True):
+    """All that scoring adds to the results."""
+
+    stages_sha256: dict[str, str]
+    cut_questions: int = 0
+    wrong_answers: list[WrongAnswer] = []
+
+
+class Results(Provenance, Measurements, frozen=True):
+    training: list[TrainingLog] = []  # an evaluation has `trained` instead
+    kept_bytes: Annotated[dict[str, int], _IF_ANY] = {}
+
+    _migrate = model_validator(mode="before")(with_roles)
+
+    @classmethod
+    def of(cls, provenance: Provenance, measured: Measurements, training: Sequence[TrainingLog] = ()) -> "Results":
+        kept = training[-1].kept_bytes if training else {}
+        return cls(**dict(provenance), **dict(measured), training=list(training), kept_bytes=kept)
+
+    @property
+    def provenance(self) -> Provenance:
+        return Provenance(**{key: getattr(self, key) for key in Provenance.model_fields})
+
+    @property
+    def training_record(self) -> TrainingRecord:
+        """Of the model that was scored."""
+        return self.trained or self.record(self.training)
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return self.versions["lavis-cl"] == "0.1.0"
+
+    def as_stored(self) -> dict[str, Any]:
+        left_out = {"training"} if self.trained else set()
+        return {"format_version": FORMAT_VERSION} | self.model_dump(mode="json", exclude=left_out)

@@ -1,0 +1,37 @@
+"""A snapshot: the state of a task's training after some step."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from lavis_cl.storage.state import SavedState, StateMetadata
+
+
+@dataclass
+class Position:
+    """How far a task's training has come. The order of samples and the learning rate follow from it."""
+
+    records_sha256: str
+    step_size: int
+    steps: int = 0
+    epoch_totals: list[float] = field(default_factory=list)  # of the loss
+    term_totals: dict[str, float] = field(default_factory=dict)
+
+
+class SnapshotMetadata(StateMetadata, frozen=True):
+    position: Position
+    random: list[dict[str, Any]]  # each rank's generators
+    run_id: str | None = None
+
+
+class Snapshot(SavedState[SnapshotMetadata]):
+    Metadata = SnapshotMetadata
+
+    @staticmethod
+    def folder_for(phase: Path, steps: int) -> Path:
+        return phase / f"step_{steps:09d}"
+
+    @classmethod
+    def folders(cls, phase: Path) -> list[Path]:
+        """The oldest first."""
+        return sorted(filter(cls.is_in, phase.glob(f"step_{'[0-9]' * 9}")))

@@ -1,0 +1,125 @@
+import csv
+import json
+import shutil
+from unittest.mock import patch
+
+import pytest
+
+from lavis_cl import TrainedModel
+from lavis_cl.backbones import Backbone
+from lavis_cl.cli import main
+from lavis_cl.errors import UserError
+from tests.tiny_runs import adapter, config, results, same, tensors, train
+
+LAST = "datasets.scenes.task_order=[shape]"
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def write_file(path, split, *tasks, with_task=True):
+    """Some of the scenes' questions as a user's file. Its pictures have names that other files use too."""
+    builder = config(path, f"datasets.scenes.task_order=[{','.join(tasks)}]").builder
+    records = [record for task in tasks for record in builder.select().records[split, task]]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        rows = [[r.image.partition("-")[2], r.question, r.target, r.task] for r in records]
+        csv.writer(file).writerows(row[: 3 + with_task] for row in [["image", "question", "answer", "task"], *rows])
+    for record in records:
+        (path.parent / record.image.partition("-")[2]).write_bytes(builder.images.read(record.image))
+    return path
+
+
+def test_a_task_learned_later_equals_that_of_an_unbroken_run(finished_run, tmp_path):
+    base = f"run.continue_from={finished_run / 'checkpoints/task_02'}"
+    later = train(tmp_path, LAST, base)
+    assert same(tensors(tmp_path, 3), tensors(finished_run, 3))
+    assert later["matrix"] == [results(finished_run)["matrix"][2][2:]] and later["metrics"]["af"] is None
+    assert [run["tasks"] for run in later["continued_from"]] == [["count", "location"]]
+    assert train(tmp_path, LAST, base)["complete"]
+    with pytest.raises(UserError, match="did not start from this"):
+        train(tmp_path, LAST, f"run.continue_from={finished_run / 'checkpoints/task_01'}")
+    assert main(["report", str(tmp_path), "--out", str(tmp_path / "report")]) == 0
+
+
+def test_learn_needs_no_old_training_data_and_leaves_the_old_run_alone(tmp_path, capsys):
+    old, new, data = tmp_path / "old", tmp_path / "new", tmp_path / "data"
+    write_file(data / "train/train.csv", "train", "count", "location")
+    write_file(data / "test.csv", "test", "count", "location")
+    files = {
+        "root": str(data),
+        "train_file": "train/train.csv",
+        "test_file": "test.csv",
+        "cache_dir": str(tmp_path / "cache"),
+    }
+    project = config(old).sections() | {"datasets": {"custom": files}}
+    (tmp_path / "project.yaml").write_text(json.dumps(project))
+    assert main(["train", "--cfg-path", str(tmp_path / "project.yaml")]) == 0
+    shutil.rmtree(data / "train")
+    shutil.rmtree(tmp_path / "cache")
+    before = contents(old)
+
+    train_file = write_file(tmp_path / "a/new.csv", "train", "shape", with_task=False)
+    test_file = write_file(tmp_path / "b/new.csv", "test", "shape", with_task=False)
+    old_test = write_file(tmp_path / "c/count.csv", "test", "count")
+    old_test.write_text(old_test.read_text().replace(",count", ",Count"))
+    flags = ["--train", train_file, "--test", test_file, "--task", "shape", "--old-test", old_test, "--old-benchmark"]
+    capsys.readouterr()
+    assert main(["learn", *map(str, [old, *flags, "--out", new])]) == 0
+    printed = [line.split() for line in capsys.readouterr().out.splitlines()]
+    final = [f"{accuracy:.2f}" for accuracy in results(old)["matrix"][-1]]
+    assert [line[1:-1] for line in printed if line[:1] == ["before"]] == [final[:1], final]
+    assert len([line for line in printed if line[:1] == ["after"]]) == 3
+    assert contents(old) == before and same(adapter(tensors(new, 3), "vqa_0"), adapter(tensors(old, 2), "vqa_0"))
+    lines = (new / "predictions/task_01.jsonl").read_text().splitlines()
+    assert {json.loads(line)["image"].startswith(str(test_file.parent)) for line in lines} == {True}
+
+    assert (
+        main(
+            [
+                "learn",
+                *map(
+                    str,
+                    [new, "--train", write_file(tmp_path / "d/x.csv", "train", "color"), "--out", tmp_path / "newer"],
+                ),
+            ]
+        )
+        == 0
+    )
+    assert "Scored on the TRAINING questions" in capsys.readouterr().out
+    assert TrainedModel(tmp_path / "newer").tasks == ["count", "location", "shape", "color"]
+
+    (data / "test.csv").write_text((data / "test.csv").read_text().replace("How many", "How few"))
+    copy = shutil.copytree(old / "checkpoints/task_02", tmp_path / "copy")
+    assert main(["learn", *map(str, [copy, *flags, "--out", tmp_path / "other"])]) == 1
+    assert "its files have changed" in capsys.readouterr().err
+
+
+def test_what_cannot_be_learned_later_is_refused(finished_run, tmp_path, capsys):
+    file = write_file(tmp_path / "color.csv", "train", "color")
+    for flags, message in (
+        (["--train", write_file(tmp_path / "old.csv", "train", "count")], "has learned the task 'count' already"),
+        (["--train", file, "--task", "other"], "line 2: this question is of the task 'color'"),
+        (["--train", tmp_path / "gone.csv"], "gone.csv is not a file"),
+        (["--train", file, "--old-test", file], "none is a configured task"),
+        (["--train", file, "--options", "model.method.name=vanilla"], "trained with other settings"),
+        (["--train", file, "--options", "run.output_dir=elsewhere"], "follows from the other arguments"),
+        (["--train", file, "--out", finished_run / "more"], "needs a folder outside it"),
+    ):
+        assert main(["learn", *map(str, [finished_run, "--out", tmp_path / "new", *flags])]) == 1
+        assert message in capsys.readouterr().err
+    assert not (tmp_path / "new").exists()
+
+
+def test_after_disjoint_answers_a_new_task_keeps_its_own_and_may_not_reuse_a_style(tmp_path, capsys):
+    train(tmp_path / "old", "datasets.scenes.answers=disjoint", LAST)
+    file = write_file(tmp_path / "color.csv", "train", "color")
+    command = ["learn", *map(str, [tmp_path / "old", "--train", file, "--out", tmp_path / "new"])]
+    assert main([*command, "--options", "datasets.custom.answers=disjoint"]) == 1
+    assert "would get the disjoint answers of 'shape'" in capsys.readouterr().err
+    assert main([*command, "--old-benchmark"]) == 0
+    model, image = TrainedModel(tmp_path / "new"), next(tmp_path.glob("*.png"))
+    with patch.object(Backbone, "generate_texts", return_value=["it's red"]):
+        replies = [model.ask(image, question) for question in ("Which shape is red?", "What color is the circle?")]
+    assert [(reply.expert, reply.answer) for reply in replies] == [("shape", "red"), ("color", "it's red")]

@@ -1,0 +1,25 @@
+"""Asking the current stack for what only the LAVIS stack has."""
+
+import pytest
+
+from lavis_cl.cli import main
+from lavis_cl.stack import HAS_LAVIS
+from tests.tiny_runs import CHECKOUT, command
+
+
+@pytest.mark.skipif(HAS_LAVIS, reason="needs the current stack")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        command("run", "model.arch=blip_vqa_cl"),
+        command("run", "model.backbone_file=albef.py"),
+        command("run", "datasets.scenes.vis_processor.train.name=blip_image_train"),
+        ["evaluate", "--cfg-path", str(CHECKOUT / "projects/lavis/gqa_eval.yaml")],
+    ],
+)
+def test_one_line_says_which_python_to_use(tmp_path, monkeypatch, capsys, arguments):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "albef.py").write_text((CHECKOUT / "tests/released/backbone.py.txt").read_text())
+    assert main(arguments) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "needs LAVIS; install lavis-cl with Python 3.10 or 3.11" in line
