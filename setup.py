@@ -41,6 +41,7 @@ setup(
         "torchvision",
         "pydantic>=2.12,<3",
         "annotated-types",
+        "typing-extensions",
         "tabulate>=0.9",
         "wrapt>=1.15",
         "scipy>=1.10",

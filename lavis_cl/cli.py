@@ -115,15 +115,18 @@ def _parser() -> argparse.ArgumentParser:
 
 
 @contextmanager
-def _starting() -> Iterator[None]:
+def _starting(owns_process: bool) -> Iterator[None]:
     """Libraries take seconds to import. A KeyboardInterrupt within one may be swallowed, or become another error.
 
-    Nothing has been written yet, so Ctrl-C ends the process on the spot.
+    Nothing has been written yet, so Ctrl-C ends the process on the spot. Within another program, it waits.
     """
+    received = []
 
     def end(number: int, frame: object) -> None:
-        say("Interrupted.")
-        os._exit(128 + number)
+        received.append(number)
+        if owns_process:
+            say("Interrupted.")
+            os._exit(128 + number)
 
     is_ours = threading.current_thread() is threading.main_thread()
     is_ours &= signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -134,6 +137,8 @@ def _starting() -> Iterator[None]:
     finally:
         if is_ours:
             signal.signal(signal.SIGINT, signal.default_int_handler)
+    if received:
+        raise KeyboardInterrupt
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -143,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # or it warns whenever a loader starts its workers
     try:
         args = _parser().parse_args(argv)
-        with _starting():
+        with _starting(owns_process=argv is None):
             from lavis_cl.commands.early_checks import check_paths
 
             check_paths(args)

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any, TypeVar, cast
 
+from lavis_cl.errors import UserError
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -13,6 +15,9 @@ def keep_released_names(cls: type, released: Mapping[str, str]) -> None:
     So an override under either name is called under both, and `super()` reaches the parent's under both.
     """
     for names in released.items():
+        if len({vars(cls)[name] for name in names if name in vars(cls)}) > 1:
+            old, new = names
+            raise UserError(f"{cls.__name__} defines {old} and {new}, which is now its name; rename your own {new}")
         for owner in cls.__mro__:
             if defined := [vars(owner)[name] for name in names if name in vars(owner)]:
                 for name in names:

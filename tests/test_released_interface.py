@@ -5,7 +5,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from lavis_cl import TrainedModel, backbones
+from lavis_cl import TrainedModel, UserError, backbones
 from lavis_cl.methods import Experts, Method, Vanilla
 from tests.small_models import Blip2T5Backbone, build
 from tests.tiny_runs import ONE_TASK, TASKS, scored_pictures, train
@@ -28,6 +28,11 @@ def test_an_override_of_a_released_name_is_called_and_reaches_its_parent(name):
         model.backbone.__class__ = type("Heir", (subclass,), {})
         assert model.answer(model.encode_images(pixels), ["why?"]) == expected
     assert calls == [name] * 2
+
+
+def test_a_helper_that_has_the_new_name_of_an_override_is_refused():
+    with pytest.raises(UserError, match="rename your own encode_prompts"):
+        type("Mine", (Blip2T5Backbone,), {"fuse": lambda *_: None, "encode_prompts": lambda *_: None})
 
 
 def test_released_names_and_keywords_can_be_called():
@@ -66,7 +71,7 @@ def test_the_hooks_for_experts_work_without_their_interface_being_named(tmp_path
         assert train(tmp_path / "run", *ONE_TASK, "model.method.name=routed")["experts"]["names"] == ["count"]
         reply = TrainedModel(tmp_path / "run").ask(next(scored_pictures(tmp_path).glob("*.png")), "how many?")
     assert (reply.answer, reply.expert, reply.confidence) == ("2", "count", 0.5)
-    assert not issubclass(Vanilla, Experts) and not hasattr(Method, "route")
+    assert not issubclass(Vanilla, Experts) and Method.confidences(None, ["why?"]) == [None]
 
 
 def test_a_method_s_report_replaces_no_figure_of_ours(tmp_path, caplog):

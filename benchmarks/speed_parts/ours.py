@@ -89,8 +89,8 @@ def _losses(runner: ContinualRunner, expert: int) -> list[float]:
     with runner.model.autocast():
         answering = method.predict(vqa(expert), batch)
         with method.using(vqg(expert)):
-            fused = backbone.encode_prompts(
+            encoded = backbone.encode_prompts(
                 batch.features, method._writing_prompts(expert, [[t] for t in batch.targets])
             )
-            asking = backbone.decode(fused, batch.questions)
+            asking = backbone.decode(encoded, batch.questions)
     return [((p.cross_entropy() * p.mask.sum(1)).sum() / p.mask.sum()).item() for p in (answering, asking)]

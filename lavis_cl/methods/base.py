@@ -152,7 +152,8 @@ class Method(nn.Module, ABC):
         super().__init_subclass__(**keywords)
         keep_released_names(cls, _RELEASED_NAMES)
         # Version 0.1 had the hooks of `Experts` here, so a method may define them without naming that class.
-        if not issubclass(cls, Experts) and (cls.has_experts or any(hasattr(cls, hook) for hook in EXPERT_HOOKS)):
+        has_hooks = any(getattr(cls, hook) is not getattr(Experts, hook) for hook in EXPERT_HOOKS)
+        if not issubclass(cls, Experts) and (cls.has_experts or has_hooks):
             cls.__bases__ += (Experts,)
 
     # The hooks
@@ -240,3 +241,7 @@ class Method(nn.Module, ABC):
 
 
 keep_released_names(Method, _RELEASED_NAMES)
+
+
+for _name in (*EXPERT_HOOKS, "answer_routed", "experts_are_final"):  # released as members of every method
+    setattr(Method, _name, vars(Experts)[_name])

@@ -8,6 +8,7 @@ from omegaconf import OmegaConf
 
 from lavis_cl.config.project_file import naming_keys, read_project
 from lavis_cl.config.settings import flattened
+from lavis_cl.errors import UserError
 from lavis_cl.runners.experiment import Experiment
 
 # `init_distributed_mode` reads or sets the first six, and LAVIS's runner the last.
@@ -27,7 +28,11 @@ def experiment_of(cfg: Config) -> Experiment:
     as_loaded = snapshot(Config(cfg.args))
     registry.register("configuration", cfg)  # which the line above has replaced
     changes: Any = OmegaConf.create()
-    for key, value in snapshot(cfg).items():
+    now = snapshot(cfg)
+    for key in as_loaded:
+        if not any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in now):
+            raise UserError(f"{key} was removed from cfg; give it a value, or remove it from the file and the options")
+    for key, value in now.items():
         if key not in as_loaded or as_loaded[key] != value:
             OmegaConf.update(changes, key, value)
     project = read_project(cfg.args.cfg_path)

@@ -8,13 +8,10 @@ from lavis.tasks.base_task import BaseTask
 
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.errors import UserError
-from lavis_cl.methods.base import Batch
-from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.plugin.config import experiment_of, snapshot
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
-from lavis_cl.runners.scoring import predict
 
 
 @registry.register_task("continual_vqa")
@@ -39,6 +36,3 @@ class ContinualVQATask(BaseTask):
         """On this rank's device, and before its first task. The runner loads any checkpoint."""
         experiment = self.experiment(cfg)
         return driver.build_model(experiment, registry.get_model_class(experiment.model.arch))
-
-    def valid_step(self, model: ContinualModel, samples: Batch, expert: int | None = None) -> list[Prediction]:
-        return predict(model, samples, expert)

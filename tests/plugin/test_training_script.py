@@ -31,8 +31,11 @@ def test_the_script_gives_the_run_of_train_py_and_scores_its_checkpoint(finished
     assert isinstance(runner, RunnerBase) and isinstance(runner.model, BaseModel)
     assert runner.train()["matrix"] == results(tmp_path)["matrix"] == results(finished_run)["matrix"]
     assert same(tensors(tmp_path, 3), tensors(finished_run, 3))
-    scored = build_runner(config(tmp_path, f"model.checkpoint={tmp_path}", "run.evaluate=true")).train()
-    assert scored["matrix"] == results(finished_run)["matrix"][-1:]
+    scoring = build_runner(config(tmp_path, f"model.checkpoint={tmp_path}", "run.evaluate=true"))
+    assert scoring.train()["matrix"] == results(finished_run)["matrix"][-1:]
+    for again in (runner.train, scoring.evaluate):  # the trained model would pass for the bare backbone
+        with pytest.raises(UserError, match="build a new model"):
+            again()
 
 
 def test_what_the_script_changes_holds_or_is_refused(tmp_path):
@@ -45,6 +48,9 @@ def test_what_the_script_changes_holds_or_is_refused(tmp_path):
     cfg.run_cfg.init_lr = 1.0
     with pytest.raises(UserError, match=r"run\.init_lr was changed after"):
         runner.task.build_model(cfg)
+    del (cfg := config(tmp_path)).run_cfg["init_lr"]
+    with pytest.raises(UserError, match=r"run\.init_lr was removed"):
+        build_runner(cfg)
     with pytest.raises(UserError, match=r"did you mean 'run\.init_lr'"):
         build_runner(config(tmp_path, "run.init_rl=1"))
 
