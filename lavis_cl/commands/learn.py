@@ -17,7 +17,7 @@ from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.process_group import process_group
 from lavis_cl.storage.checkpoint import Checkpoint
-from lavis_cl.storage.results import Results
+from lavis_cl.storage.results import EarlierRun, Results
 from lavis_cl.storage.stored_run import StoredRun
 
 _CARRIED = ("vis_processor", "unlabelled", "cache_dir")  # from the old run's data section to the new one's
@@ -38,8 +38,7 @@ class _OldTest(NamedTuple):
     name: str
     datasets: dict[str, Any]
     options: Sequence[str]
-    checksums: dict[str, str] | None = None  # by task: what its questions must still be
-    data_root: str | None = None
+    run: EarlierRun | None = None  # whose questions these must still be
 
 
 def run(args: Namespace) -> None:
@@ -73,10 +72,9 @@ def learn(
         chosen = [*shared, *test.options, *literal([f"model.checkpoint={checkpoint}", f"run.output_dir={out}"])]
         with error_context(f"scoring {test.name}"):
             scored = Experiment(project | {"datasets": test.datasets}, chosen)
-            if test.checksums:
-                split, (settings,) = scored.run.eval_split, test.datasets.values()
-                benchmark = driver.build_as_stored(scored, settings, test.data_root, {split: test.checksums})
-                if not test.checksums.items() <= benchmark.checksums[split].items():
+            if old := test.run:
+                benchmark = driver.build_as_stored(scored, old, {old.split: old.scored_sha256})
+                if not old.scored_sha256.items() <= benchmark.checksums[old.split].items():
                     raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
             return driver.evaluate(scored)
 
@@ -96,8 +94,7 @@ def _old_tests(base: Checkpoint, new: NewTasks, carried: dict[str, Any], options
     for run in base.lineage if new.old_benchmark else ():
         if run.split != "train":
             name = f"the {run.split} split of {run.benchmark.name} ({', '.join(run.tasks)})"
-            split = [f"run.eval_split={run.split}"]
-            tests.append(_OldTest(name, run.datasets, split, run.scored_sha256, run.data_root))
+            tests.append(_OldTest(name, run.datasets, [f"run.eval_split={run.split}"], run))
     return tests
 
 

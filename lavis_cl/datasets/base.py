@@ -74,7 +74,7 @@ class ContinualBuilder(ABC):
         self._warned: set[str] = set()
         self.locate_sources()
         self.tasks = self._task_order()
-        self.scorer: str = self.settings.scorer or self.default_scorer()
+        self.scorer = self.chosen_scorer()
         self.styles = self._answer_styles()
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
         self.cache_dir = user_path(self.settings.cache_dir or default_cache)
@@ -97,6 +97,9 @@ class ContinualBuilder(ABC):
 
     def all_tasks(self) -> Sequence[str]:
         return self.TASKS
+
+    def chosen_scorer(self) -> str:
+        return self.settings.scorer or self.default_scorer()
 
     def default_scorer(self) -> str:
         return self.SCORER
@@ -164,6 +167,9 @@ class ContinualBuilder(ABC):
             scored = records.get((eval_split, task), [])
             for misfit in misfits(scored, self.scorer, prefix, is_chosen=bool(self.settings.scorer)):
                 self.warn(f"In task '{task}', {misfit}.")
+        for name, test in tests.items():
+            for misfit in misfits(test.records, test.scorer, is_chosen=False):
+                self.warn(f"In the compositional test '{name}', {misfit}.")
         return Selection(eval_split, records, tests, available)
 
     def _hold_out(self, records: Groups, is_scored: bool) -> None:

@@ -13,7 +13,7 @@ from lavis_cl.datasets.copies import count_leaks
 from lavis_cl.datasets.readers.cells import as_typed, task_key
 from lavis_cl.datasets.readers.own import ID_ADVICE, OwnFile, Reading, has_votes, task_of, with_normalized_votes
 from lavis_cl.datasets.records import Record
-from lavis_cl.datasets.selection import SPLITS, is_held_out
+from lavis_cl.datasets.selection import SPLITS, Selection, is_held_out
 from lavis_cl.datasets.settings import HoldOutSettings
 from lavis_cl.datasets.split_files import USUAL_NAMES, files_named, look_alikes, split_file
 from lavis_cl.errors import UserError
@@ -44,22 +44,26 @@ class CustomBuilder(FolderBuilder):
         """Reads the files too, since they name the tasks."""
         super().locate_sources()
         self.images.advice += ", and train_images, val_images and test_images name one for each split"
-        files = self._files()
+        self._val_fault: UserError | None = None
+        try:
+            self._read_all(files := self._files(USUAL_NAMES["val"]))
+        except UserError as fault:  # if it lies in a `dev.json` or the like, it matters only when that is scored
+            self._read_all(files := self._files(["val"]))
+            self._val_fault = fault
         self._warn_of_unread(files)
-        self.held_out = 0.0 if "val" in files else self.settings.val_fraction
-        self._tasks: dict[str, str] = {}  # by `task_key`: the first spelling counts
-        self._records: list[tuple[str, Record]] = []
-        self._first_use: dict[str, str] = {}  # id -> file and line
-        for split in files:
-            self._read(split, files)
         self._leaks = count_leaks(self._of("train"), self._of("val", "test"), self.images)
         if self._leaks:
             self.warn(self.describe()["note"])
 
+    def select(self, eval_split: str = "test") -> Selection:
+        if eval_split == "val" and self._val_fault:
+            raise self._val_fault
+        return super().select(eval_split)
+
     def read_as_first_release(self) -> None:
         super().read_as_first_release()
         self.locate_sources()
-        self.scorer = self.settings.scorer or self.default_scorer()
+        self.scorer = self.chosen_scorer()
 
     def name_images_under(self, old_root: str) -> None:
         self._old_root = Path(old_root)
@@ -88,6 +92,10 @@ class CustomBuilder(FolderBuilder):
                 return info.model_copy(update={"note": f"{info.note} {note}"})
         return info
 
+    def chosen_scorer(self) -> str:
+        """On users' files, `vqa` has always meant that the votes are normalised too."""
+        return self.votes_scorer if self.settings.scorer == "vqa" else super().chosen_scorer()
+
     def default_scorer(self) -> str:
         if (votes := has_votes(self._of("test") or self._of(*SPLITS))) is not None:
             return self.votes_scorer if votes else "text"
@@ -98,6 +106,14 @@ class CustomBuilder(FolderBuilder):
 
     def _of(self, *splits: str) -> list[Record]:
         return [record for split, record in self._records if split in splits]
+
+    def _read_all(self, files: dict[str, Path]) -> None:
+        self.held_out = 0.0 if "val" in files else self.settings.val_fraction
+        self._tasks: dict[str, str] = {}  # by `task_key`: the first spelling counts
+        self._records: list[tuple[str, Record]] = []
+        self._first_use: dict[str, str] = {}  # id -> file and line
+        for split in files:
+            self._read(split, files)
 
     def _read(self, split: str, files: dict[str, Path]) -> None:
         """Adds the file's tasks, and the records of those that `task_order` does not leave out."""
@@ -158,20 +174,22 @@ class CustomBuilder(FolderBuilder):
     def _are_files_named(self) -> bool:
         return bool(self.settings.train_file or self.settings.test_file)
 
-    def _files(self) -> dict[str, Path]:
+    def _files(self, val_names: Sequence[str]) -> dict[str, Path]:
         """By split."""
         files = {}
         for split in SPLITS:
             if name := getattr(self.settings, f"{split}_file"):
                 files[split] = self.need_for(split, name, advice=f"see {self.key}.{split}_file")
             elif not self._are_files_named:
-                files[split] = self._usual_file(split)
+                files[split] = self._usual_file(
+                    split, val_names if split == "val" and not self.first_release else [split]
+                )
         if not (found := {split: path for split, path in files.items() if path}):
             raise UserError(f"{self.key}.test_file is not set")
         return found
 
-    def _usual_file(self, split: str) -> Path | None:
-        found = split_file(self.root, [split] if self.first_release else USUAL_NAMES[split])
+    def _usual_file(self, split: str, names: Sequence[str]) -> Path | None:
+        found = split_file(self.root, names)
         if not found and split != "val" and not (split == "train" and self.scoring_only):
             advice = f"; {self.key}.train_file and test_file can name other files"
             if named := files_named(self.root, [split]):

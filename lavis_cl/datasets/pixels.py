@@ -10,6 +10,8 @@ from PIL import Image
 _STRIP_PIXELS = 2**22
 _FULL_16_BITS = 65535
 _SAMPLE_FORMAT, _UNSIGNED = 339, (1,)  # a TIFF tag, and its default
+_GUESSED = "Some grey images have an unusual range of values, so the brightness of each is guessed from its own values."
+_DARK = "Some 16-bit grey images use no more than 12 bits, and so are nearly black."
 logger = logging.getLogger(__name__)
 
 
@@ -54,7 +56,12 @@ def _deep_grey_as_rgb(image: Image.Image) -> Image.Image:
         grey = values(strip)
         grey = grey[np.isfinite(grey)]
         low, high = grey.min(initial=low), grey.max(initial=high)
-    black, white = _grey_range(low, high, image.mode == "F")
+    if image.mode.startswith("I;16"):  # the file states its range
+        black, white = 0.0, float(_FULL_16_BITS)
+        if high <= 4095:
+            _warn(_DARK)
+    else:
+        black, white = _grey_range(low, high, image.mode == "F")
 
     def scaled(strip: Image.Image) -> Image.Image:
         grey = values(strip)
@@ -71,13 +78,10 @@ def _grey_range(low: float, high: float, is_float: bool) -> tuple[float, float]:
     usual = [1, 255, 4095, _FULL_16_BITS] if is_float else [255, 4095, _FULL_16_BITS]
     white = next((white for white in usual if low >= 0 and high <= white), None)
     if white != (1 if is_float else _FULL_16_BITS):
-        _warn_of_guess()
+        _warn(_GUESSED)
     return (0, white) if white else (low, high if high > low else low + max(1, abs(low)))
 
 
 @cache
-def _warn_of_guess() -> None:
-    logger.warning(
-        "Some grey images have more than 8 bits and an unusual range of values, so the brightness of each is guessed "
-        "from its own values. To choose it yourself, save them with 8 bits."
-    )
+def _warn(message: str) -> None:
+    logger.warning("%s To choose their brightness yourself, save them with 8 bits.", message)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jinja2
 
+from lavis_cl.errors import UserError
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Entry, compare
 from lavis_cl.reports.examples import galleries
@@ -23,6 +24,7 @@ logger = logging.getLogger(__name__)
 def write_report(locations: Sequence[Path], out: Path) -> str:
     """Returns the main tables as Markdown."""
     runs = {run.path.resolve(): run for run in map(Entry.finished, locations)}
+    _check_scorers(list(runs.values()))
     comparisons = compare(list(runs.values()))
     for remark in dict.fromkeys(remark for comparison in comparisons for remark in comparison.remarks):
         logger.warning(remark)
@@ -35,6 +37,19 @@ def write_report(locations: Sequence[Path], out: Path) -> str:
     files["index.html"] = template.render(sections=sections).encode()
     replace_report(out, files)
     return "\n".join(to_markdown(section["tables"][0]) for section in sections)
+
+
+def _check_scorers(runs: Sequence[Entry]) -> None:
+    """Scores of version 0.1 stand as they were, but not beside those of the corrected scorers."""
+    any_corrected = any(run.versions("lavis-cl") != {"0.1.0"} or run.results.rescored_from for run in runs)
+    for run in filter(Entry.outdated_stages, runs):
+        problem = (
+            f"{run.path} has scores that the corrected scorer '{run.results.scorer}' would change; "
+            f"`lavis-cl rescore` with that scorer writes a copy to report in its place"
+        )
+        if any_corrected:
+            raise UserError(problem)
+        logger.warning("%s.", problem)
 
 
 def _section(comparison: Comparison, suffix: str, files: dict[str, bytes]) -> dict[str, Any]:

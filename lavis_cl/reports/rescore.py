@@ -3,8 +3,11 @@
 import logging
 from pathlib import Path
 
+from lavis_cl.datasets.fit import misfits
+from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import fewest_references
+from lavis_cl.metrics.predictions import by_task
 from lavis_cl.metrics.tally import ZERO_SHOT
 from lavis_cl.storage.results import Results
 from lavis_cl.storage.stored_run import StoredRun
@@ -22,11 +25,20 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> Results:
     if min(len(p.references) for p in stages[ZERO_SHOT]) < (needed := fewest_references(scorer)):
         raise UserError(f"the scorer '{scorer}' needs {needed} answers per question, and {run.path} has fewer")
     has_own_votes = original.benchmark.name == "custom" and fewest_references(original.scorer) > 1
-    if has_own_votes and original.is_from_first_release and scorer != original.scorer:
+    if (
+        has_own_votes
+        and (original.is_from_first_release or original.read_as_first_release)
+        and scorer != original.scorer
+    ):
         problem = f"{run.path} holds your votes in normalised form, as version 0.1 stored them"
         if needed == 1:
             raise UserError(f"{problem}; evaluate it with the scorer '{scorer}'")
         logger.warning("%s. To score against the votes as you gave them, evaluate it with '%s'.", problem, scorer)
+    styles = original.benchmark.disjoint_answers
+    for task, lines in by_task(stages[ZERO_SHOT]).items():
+        records = [Record(p.id, p.image, p.question, tuple(p.references), task) for p in lines]
+        for misfit in misfits(records, scorer, styles[task]["prefix"] if styles else ""):
+            logger.warning("In task '%s', %s.", task, misfit)
     copy.claim()
     checksums = {stage: copy.write_predictions(stage, predictions) for stage, predictions in stages.items()}
     results = results.model_copy(update=dict(results.tally(stages)) | {"stages_sha256": checksums})

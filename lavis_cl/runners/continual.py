@@ -38,6 +38,8 @@ class ContinualRunner:
     """Each task gets a new optimiser and DDP wrapper, and its checkpoint keeps the frozen experts too."""
 
     def __init__(self, experiment: Experiment, model: ContinualModel, benchmark: Benchmark) -> None:
+        if model.method.tasks:
+            raise UserError("this model has been trained or restored already; build a new model and a new runner")
         self.experiment, self.model, self.benchmark = experiment, model, benchmark
         self.run, self.tasks = experiment.run, benchmark.tasks
         self.earlier = experiment.base.tasks if experiment.base else []
@@ -109,14 +111,19 @@ class ContinualRunner:
             return stored
         if self._logs:
             logger.info("Resuming after task %d of %d.", len(self.model.method.tasks), self._total)
-        if len(self._logs) >= len(stored.matrix):
-            return stored
-        logger.warning(
-            "%d tasks were scored, but only %d are saved; the others are learned again.",
-            *(len(stored.matrix), len(self._logs)),
-        )
-        scoring.go_back(len(self._logs))
-        return self._publish(scoring)
+        outdated = self.folder.outdated_stages()
+        barrier()  # all ranks have read what one may now replace
+        if outdated:
+            logger.warning("The scorer has been corrected since the run began, so its stored answers are scored again.")
+        for stage, predictions in outdated.items():
+            scoring.store(stage, predictions)
+        if unsaved := len(self._logs) < len(stored.matrix):
+            logger.warning(
+                "%d tasks were scored, but only %d are saved; the others are learned again.",
+                *(len(stored.matrix), len(self._logs)),
+            )
+            scoring.go_back(len(self._logs))
+        return self._publish(scoring) if outdated or unsaved else stored
 
     def _publish(self, scoring: Scoring) -> Results:
         results = Results.of(self._provenance, scoring.measurements(), self._logs)

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from itertools import product
 
 from lavis_cl.config.paths import user_path
 from lavis_cl.datasets.base import Benchmark
@@ -13,11 +13,11 @@ from lavis_cl.models.continual import ContinualModel
 from lavis_cl.models.devices import choose_device, choose_dtype
 from lavis_cl.runners.continual import ContinualRunner
 from lavis_cl.runners.experiment import Experiment
-from lavis_cl.runners.fairness import check_fair
+from lavis_cl.runners.fairness import check_fair, check_held_out, teachers
 from lavis_cl.runners.preflight import check_data, check_training
 from lavis_cl.runners.process_group import process_group
 from lavis_cl.seeds import seed_everything
-from lavis_cl.storage.results import Checksums, Results
+from lavis_cl.storage.results import Checksums, EarlierRun, Results
 from lavis_cl.storage.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def training_data(experiment: Experiment) -> Benchmark:
     check_training(experiment)
     if (stored := RunFolder(experiment.output_dir).read_results()) is None:
         return _build(experiment)
-    benchmark = build_as_stored(experiment, stored.dataset_settings, stored.data_root, stored.data_sha256)
+    benchmark = build_as_stored(experiment, stored, stored.data_sha256)
     check_data(experiment, benchmark)
     return benchmark
 
@@ -59,7 +59,13 @@ def evaluation_data(experiment: Experiment) -> Benchmark:
             raise UserError(f"{checkpoint.folder} learned {', '.join(checkpoint.tasks)}: none is a configured task")
         logger.warning("Not scored, as the checkpoint has not learned them: %s", ", ".join(unlearned))
         builder.tasks = [task for task in builder.tasks if task not in unlearned]
-    return _build(experiment)
+    if not builder.held_out or experiment.run.eval_split != "val":
+        return _build(experiment)
+    teacher = teachers(checkpoint, builder)[-1]
+    _name_images_under(experiment, _roots(experiment, teacher)[0])  # they are held out by name
+    benchmark = _build(experiment)
+    check_held_out(teacher, benchmark)
+    return benchmark
 
 
 def _build(experiment: Experiment) -> Benchmark:
@@ -70,30 +76,39 @@ def _build(experiment: Experiment) -> Benchmark:
     return benchmark
 
 
-def build_as_stored(
-    experiment: Experiment, settings: dict[str, Any], data_root: str | None, checksums: Checksums
-) -> Benchmark:
-    """Reads the files as a stored run did, whose data set's `settings`, `data_root` and `checksums` these are."""
-    builder = experiment.builder
-    if root := data_root or (settings.get("root") and str(user_path(settings["root"]).absolute())):
-        if root != experiment.data_root:
-            builder.name_images_under(root)
-        experiment.data_root = root
-
-    def is_same(found: Checksums) -> bool:
-        return all(wanted.items() <= found.get(split, {}).items() for split, wanted in checksums.items())
-
-    if not is_same((benchmark := _build(experiment)).checksums):
-        builder.read_as_first_release()
-        if not is_same((released := _build(experiment)).checksums):
+def build_as_stored(experiment: Experiment, stored: Results | EarlierRun, checksums: Checksums) -> Benchmark:
+    """Reads the files as the stored run did. If no reading gives its `checksums`, the caller gets the first."""
+    builder, roots = experiment.builder, _roots(experiment, stored)
+    others: list[Benchmark | UserError] = []
+    for as_released, root in product([False, True] if stored.is_from_first_release else [False], roots):
+        try:
+            if as_released:
+                builder.read_as_first_release()
+            _name_images_under(experiment, root)
+            benchmark = _build(experiment)
+        except UserError as error:
+            others.append(error)
+            continue
+        if all(wanted.items() <= benchmark.checksums.get(split, {}).items() for split, wanted in checksums.items()):
             return benchmark
-        benchmark = released
-    if builder.first_release:
-        logger.warning(
-            "The run was stored by version 0.1, and its files are read by that version's rules, under which votes are "
-            "normalised before they are stored. A new run takes them as they are."
-        )
-    return benchmark
+        others.append(benchmark)
+    if isinstance(others[0], UserError):
+        raise others[0]
+    return others[0]
+
+
+def _roots(experiment: Experiment, stored: Results | EarlierRun) -> list[str | None]:
+    """Where its data may have lain. Version 0.1 stored the path as it was typed, and not the working folder."""
+    if stored.data_root:
+        return [stored.data_root]
+    typed = stored.dataset_settings.get("root")
+    return [*dict.fromkeys([typed and str(user_path(typed).absolute()), experiment.data_root])]
+
+
+def _name_images_under(experiment: Experiment, root: str | None) -> None:
+    if root and root != experiment.data_root:
+        experiment.builder.name_images_under(root)
+        experiment.data_root = root
 
 
 def build_model(experiment: Experiment, kind: type[ContinualModel] = ContinualModel) -> ContinualModel:
@@ -117,5 +132,10 @@ def training_runner(
 
 @contextmanager
 def _runner(experiment: Experiment, benchmark: Benchmark, model: ContinualModel | None) -> Iterator[ContinualRunner]:
+    if experiment.builder.first_release:
+        logger.warning(
+            "The run was stored by version 0.1, and its files are read by that version's rules, under which votes are "
+            "normalised before they are stored. A new run takes them as they are."
+        )
     with process_group(choose_device(experiment.run.device)):
         yield ContinualRunner(experiment, model or build_model(experiment), benchmark)

@@ -86,10 +86,10 @@ class Experiment:
         try:
             return builder(section, learned=learned)
         except UserError:  # a file that is refused today must not lock a stored run out
-            stored = None if self.checkpoint else StoredRun(self.output_dir).read_results()
-            if not stored or not stored.is_from_first_release:
+            stored = self.checkpoint.lineage if self.checkpoint else [StoredRun(self.output_dir).read_results()]
+            if not any(run and run.is_from_first_release for run in stored):
                 raise
-            return builder(section, first_release=True)
+            return builder(section, learned=learned, first_release=True)
 
     def unlabelled_source(self) -> ContinualBuilder | None:
         """The second data set, if the method trains on one."""

@@ -3,19 +3,30 @@
 import logging
 from itertools import product
 
-from lavis_cl.datasets.base import ContinualBuilder
+from lavis_cl.datasets.base import Benchmark, ContinualBuilder
 from lavis_cl.errors import UserError
 from lavis_cl.storage.checkpoint import Checkpoint
-from lavis_cl.storage.results import BenchmarkInfo
+from lavis_cl.storage.results import BenchmarkInfo, EarlierRun
 
 logger = logging.getLogger(__name__)
 
 
+def teachers(checkpoint: Checkpoint, builder: ContinualBuilder) -> list[EarlierRun]:
+    """The runs that taught it one of the builder's tasks, or else all of them."""
+    return [run for run in checkpoint.lineage if set(run.tasks) & set(builder.tasks)] or checkpoint.lineage
+
+
 def check_fair(checkpoint: Checkpoint, builder: ContinualBuilder, split: str) -> None:
-    """Against each run that taught it one of the builder's tasks, or else against all of them."""
-    runs = [run for run in checkpoint.lineage if set(run.tasks) & set(builder.tasks)] or checkpoint.lineage
-    for run in runs:
+    for run in teachers(checkpoint, builder):
         _check(f"{checkpoint.folder}", run.tasks, run.benchmark, builder.info(split), builder.key)
+
+
+def check_held_out(teacher: EarlierRun, benchmark: Benchmark) -> None:
+    if any(teacher.scored_sha256.get(task, found) != found for task, found in benchmark.checksums["val"].items()):
+        logger.warning(
+            "These are not the validation questions that the training held out. Images are held out by name, so if "
+            "their names or the keys that name their folder have changed, the model was trained on some of them."
+        )
 
 
 def _check(model: str, tasks: list[str], trained: BenchmarkInfo, scored: BenchmarkInfo, key: str) -> None:

@@ -8,6 +8,7 @@ from lavis_cl.methods.base import Method
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.fairness import check_sequel
 from lavis_cl.runners.schedules import SCHEDULERS
+from lavis_cl.stack import HAS_LAVIS, needs_lavis
 from lavis_cl.storage.checkpoint import Checkpoint
 from lavis_cl.storage.results import Results
 from lavis_cl.storage.stored_run import StoredRun
@@ -22,7 +23,8 @@ def check_training(experiment: Experiment) -> None:
             "further tasks, set run.continue_from"
         )
     if experiment.run.lr_sched not in SCHEDULERS:
-        raise unknown("run.lr_sched", experiment.run.lr_sched, SCHEDULERS)
+        error = unknown("run.lr_sched", experiment.run.lr_sched, SCHEDULERS)
+        raise error if HAS_LAVIS else needs_lavis(f"{error}; any other scheduler")
     if experiment.base:
         _check_base(experiment, experiment.base)
     folder = StoredRun(experiment.output_dir)
@@ -32,6 +34,10 @@ def check_training(experiment: Experiment) -> None:
         raise UserError(f"{folder.path} holds checkpoints but no results.json; {_ADVICE}")
     else:
         folder.check_vacant()
+    saved = Checkpoint.folders(folder.path)
+    for path in folder.path.glob("checkpoints/task_[0-9][0-9]"):
+        if all(path.name > other.name for other in saved) and (path.is_file() or any(path.iterdir())):
+            raise UserError(f"{path} is no checkpoint, and is in the way of one; move it away")
 
 
 def check_data(experiment: Experiment, benchmark: Benchmark) -> None:

@@ -38,6 +38,7 @@ def provenance(experiment: Experiment, benchmark: Benchmark, model: ContinualMod
         },
         data_sha256=benchmark.checksums,
         data_root=experiment.data_root,
+        read_as_first_release=experiment.builder.first_release,
         versions={"lavis-cl": VERSION, **{package: _version(package) for package in packages}},
         config=sections,
         roles=experiment.roles,

@@ -113,6 +113,10 @@ class Scoring:
                     self._predict(tally.compositional_by_expert(expert), self._compositional, expert=expert)
             self._wrong = self._wrong_answers(self._stages[stage])
 
+    def store(self, stage: str, predictions: Sequence[Prediction]) -> None:
+        self._stages[stage] = self._provenance.score(stage, predictions)
+        self._checksums[stage] = self._folder.write_predictions(stage, self._stages[stage])
+
     def go_back(self, rows: int) -> None:
         """Forgets all but the first `rows` rows of the matrix."""
         kept = {tally.ZERO_SHOT, tally.COMPOSITIONAL_ZERO_SHOT, *[*filter(tally.is_row, self._stages)][:rows]}
@@ -133,8 +137,7 @@ class Scoring:
                 continue
             predictions += self._answer(stage, images, records, expert, self._known_answers() if is_plain else {})
         if predictions:
-            self._stages[stage] = self._provenance.score(stage, predictions)
-            self._checksums[stage] = self._folder.write_predictions(stage, self._stages[stage])
+            self.store(stage, predictions)
 
     def _answer(
         self,

@@ -119,6 +119,7 @@ class Checkpoint(SavedState[CheckpointMetadata]):
             scored_sha256={task: run.data_sha256[split][task] for task in tasks},
             sha256=hashlib.sha256(json.dumps(state).encode()).hexdigest(),
             data_root=run.data_root,
+            versions=run.versions,
         )
         return [*run.continued_from, own]
 

@@ -16,6 +16,7 @@ _ROLES = {
         run.checkpoint_steps run.keep_checkpoints
     """,
 }
+_PLACES = "root images cache_dir images_per_shard train_file test_file compositional_file compositional_images"
 _PRESETS = {"dual_moe_plus": "dual_moe"}
 
 
@@ -26,6 +27,7 @@ def with_roles(results: Any) -> Any:
             return results
         roles = {key: role for role, keys in _ROLES.items() for key in keys.split()}
         roles |= {f"model.{key}": "recorded" for key in results["backbone"]["weights"]}
+        roles |= {f"datasets.{name}.{key}": "free" for name in results["config"]["datasets"] for key in _PLACES.split()}
         return results | {"roles": roles, "preset_of": _PRESETS.get(results["method"]["name"])}
     except (KeyError, TypeError):  # validation then names what is wrong
         return results

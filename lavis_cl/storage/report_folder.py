@@ -10,6 +10,7 @@ from lavis_cl.storage.files import read_json, read_versioned, write_bytes, write
 
 FORMAT_VERSION = 2
 _LISTING = ".report_files.json"
+_SECONDS_TO_WRITE = 60  # without checksums, a file that is later than its listing by more was edited
 _NAME = r"index\.html|(tables|figures)/[\w-]+[\w.]+"
 
 
@@ -40,7 +41,10 @@ def _intact(out: Path) -> dict[str, list[str]]:
     listed = read_versioned(listing, FORMAT_VERSION)["files"] if has_checksums else listed
     present = (name for name in listed if re.fullmatch(_NAME, name) and (out / name).is_file())
     found = {name: _sha256((out / name).read_bytes()) for name in present}
-    return {name: [sha256] for name, sha256 in found.items() if not has_checksums or sha256 in listed[name]}
+    if has_checksums:
+        return {name: [sha256] for name, sha256 in found.items() if sha256 in listed[name]}
+    written = listing.stat().st_mtime + _SECONDS_TO_WRITE
+    return {name: [sha256] for name, sha256 in found.items() if (out / name).stat().st_mtime <= written}
 
 
 def _list(out: Path, checksums: Mapping[str, list[str]]) -> None:

@@ -85,6 +85,10 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
             return validate({f"method_{key}" if key in replaced else key: value for key, value in content.items()})
 
 
+def _is_first_release(versions: Versions | None) -> bool:
+    return not versions or versions["lavis-cl"] == "0.1.0"
+
+
 class EarlierRun(BaseModel, frozen=True):
     """A run that taught a model some of its `tasks`."""
 
@@ -95,6 +99,16 @@ class EarlierRun(BaseModel, frozen=True):
     scored_sha256: dict[str, str]
     sha256: str  # of what had been learned
     data_root: Annotated[str | None, _IF_ANY] = None
+    versions: Annotated[Versions | None, _IF_ANY] = None
+
+    @property
+    def dataset_settings(self) -> dict[str, Any]:
+        (section,) = self.datasets.values()
+        return section
+
+    @property
+    def is_from_first_release(self) -> bool:
+        return _is_first_release(self.versions)
 
 
 class _Conditions(BaseModel, frozen=True):
@@ -135,6 +149,7 @@ class Provenance(_Conditions, frozen=True):
     versions: Versions
     resumed_with: Annotated[list[Versions], _IF_ANY] = []
     run_id: Annotated[str | None, _IF_ANY] = None
+    read_as_first_release: Annotated[bool, _IF_ANY] = False
     # Of an evaluation
     checkpoint: Annotated[str | None, _IF_ANY] = None
     trained: Annotated[TrainingRecord | None, _IF_ANY] = None
@@ -191,7 +206,7 @@ class Results(Provenance, Measurements, frozen=True):
 
     @property
     def is_from_first_release(self) -> bool:
-        return self.versions["lavis-cl"] == "0.1.0"
+        return _is_first_release(self.versions)
 
     def as_stored(self) -> dict[str, Any]:
         left_out = {"training"} if self.trained else set()

@@ -60,6 +60,11 @@ class StoredRun:
     def zero_shot_predictions(self) -> dict[str, list[Prediction]]:
         return by_task(self.predictions(ZERO_SHOT))
 
+    def outdated_stages(self) -> dict[str, list[Prediction]]:
+        """Those of version 0.1 whose scores today's corrected scorers change, with the new scores."""
+        stored = {stage: self.predictions(stage) for stage in self.results.stages if self.results.is_from_first_release}
+        return {stage: new for stage, old in stored.items() if (new := self.results.score(stage, old)) != old}
+
     def check_vacant(self) -> None:
         """Refuses a folder in which a file that is not ours has one of our names."""
         began = any(self.path.glob("progress/zero_shot_*/pass_*.json"))  # under version 0.1, which left no mark

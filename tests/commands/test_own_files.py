@@ -16,7 +16,7 @@ import yaml
 from lavis_cl import TrainedModel
 from lavis_cl.cli import main
 from lavis_cl.methods import Vanilla
-from tests.made_up_files import write_photo
+from tests.made_up_files import write_json, write_photo
 from tests.tiny_runs import CHECKOUT, ONE_TASK, command, predictions, results
 
 PROJECT = CHECKOUT / "projects/custom/blip2_tiny.yaml"
@@ -154,3 +154,37 @@ def test_ctrl_c_during_start_up_gets_one_line(start):
         process.send_signal(signal.SIGINT)
         out, err = process.communicate(timeout=60)
     assert (process.returncode, out) == (130, "Interrupted.\n") and "Traceback" not in err
+
+
+def test_ctrl_c_during_start_up_does_not_end_a_program_that_calls_main(request, capsys):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with patch("lavis_cl.commands.early_checks.check_paths", lambda _: signal.raise_signal(signal.SIGINT)):
+        assert main(command("run")) == 130
+    assert capsys.readouterr().out == "Interrupted.\n" and not Path("run").exists()
+
+
+def test_moved_data_keeps_its_held_out_images_and_renamed_ones_are_warned_of(caplog):
+    write(Path("old"), ["t"], folders=("a", "b"), images=5)
+    keys = ("train_file=a/train.csv", "test_file=b/test.csv", "val_fraction=0.5")
+    chosen = [*(f"datasets.custom.{key}" for key in keys), "run.eval_split=val"]
+    with Path("old/a/train.csv").open("a") as file:  # enough names for each part to get some, wherever the folder is
+        for n in range(30):
+            shutil.copy("old/a/train0.jpg", f"old/a/{n}.jpg")
+            file.write(f"{n}.jpg,What is {n}?,red,t\n")
+    assert run("train", "datasets.custom.root=old", *chosen) == 0
+    Path("old").rename("new")
+    scoring = ["datasets.custom.root=new", "model.checkpoint=run", *chosen]
+    assert run("evaluate", *scoring) == 0 and "not the validation questions" not in caplog.text
+    (evaluation,) = Path("run").glob("evaluations/*")
+    assert predictions(evaluation, "checkpoint") == predictions(Path("run"), "task_01")
+    assert run("evaluate", *scoring, "datasets.custom.train_images=a") == 0
+    assert "not the validation questions" in caplog.text
+
+
+def test_rescoring_warns_of_references_that_the_scorer_cannot_match(caplog):
+    write_photo(Path("a.jpg"), 0)
+    for split in ("train", "test"):
+        write_json(Path(f"{split}.json"), [{"image": "a.jpg", "question": split, "answers": ["two"] * 10, "task": "t"}])
+    assert run("train", "datasets.custom.root=.") == main(["rescore", "run", "--scorer", "vqa"]) == 0
+    assert "1 of 1 questions have references that no answer can match" in caplog.text

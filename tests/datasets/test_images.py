@@ -60,8 +60,7 @@ RAMP = np.arange(256).reshape(16, 16)
         ((RAMP * 257).astype(">u2"), "TIFF"),
         ((RAMP * 257).astype("int32"), "PPM"),
         ((RAMP * 257).astype("int32"), "TIFF"),
-        (np.ceil(RAMP * 4095 / 255).astype("<u2"), "PNG"),
-        (RAMP.astype("<u2"), "PNG"),
+        (np.ceil(RAMP * 4095 / 255).astype("int32"), "TIFF"),
         ((RAMP * 8 - 1000).astype("int32"), "TIFF"),
         ((RAMP * 2**23).astype("int32"), "TIFF"),
         ((RAMP / 255).astype("float32"), "TIFF"),
@@ -71,6 +70,12 @@ RAMP = np.arange(256).reshape(16, 16)
 )
 def test_a_deep_grey_ramp_stays_a_ramp(values, format):
     assert np.array_equal(decoded(Image.fromarray(values), format), np.dstack([RAMP] * 3))
+
+
+@pytest.mark.parametrize("brightest", [255, 4095, 4096])
+def test_a_dark_16_bit_image_keeps_the_brightness_that_it_states(brightest):
+    values = np.array([[0, 200, brightest]], "<u2")
+    assert np.array_equal(decoded(Image.fromarray(values), "PNG").convert("L"), values // 257)
 
 
 def test_unsigned_32_bit_grey_does_not_wrap_around():

@@ -144,3 +144,11 @@ def test_questions_to_ask_know_their_line(tmp_path):
     write_photo(image := tmp_path / "a.jpg", 0)
     (path := tmp_path / "ask.txt").write_text("Why?\n\nHow?\n")
     assert read_questions(path, image) == [(f"{path}, line 1", image, "Why?"), (f"{path}, line 3", image, "How?")]
+
+
+def test_a_fault_in_a_guessed_validation_file_stops_only_a_run_that_scores_it(tmp_path, caplog):
+    write(tmp_path, test=[row("b.jpg", id=1)], validation=[row("b.jpg", id=1)])
+    source = builder("custom", tmp_path)
+    assert counts(source)["test", "t"] == 1 and "validation.json" in caplog.text
+    with pytest.raises(UserError, match=r"is also in .*validation\.json"):
+        source.select("val")

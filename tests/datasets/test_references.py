@@ -27,7 +27,7 @@ def in_order(records):
     return sorted(records, key=lambda record: record.id)
 
 
-@pytest.mark.parametrize("scorer", [None, "vqa_official"])
+@pytest.mark.parametrize("scorer", [None, "vqa", "vqa_official"])
 def test_votes_are_stored_as_given_and_a_model_that_learned_them_scores_in_full(tmp_path, scorer, caplog):
     write(tmp_path, *([answer] * 10 for answer in GIVEN))
     source = builder("custom", tmp_path, scorer=scorer, compositional_file="both.json")
@@ -52,9 +52,8 @@ def test_the_letter_a_survives_disjoint_answers(tmp_path, votes, scorer):
 @pytest.mark.parametrize(
     ("votes", "settings", "warning"),
     [
-        (["two"] * 10, {"scorer": "vqa"}, "1 of 2 questions have references that no answer can match"),
         (["A"] * 9 + ["B"], {"scorer": "vqa_official"}, "credit for an empty answer on 1 of 2 questions"),
-        (["A"] * 10, {"scorer": "vqa", "answers": "disjoint"}, "credit for the bare prefix"),
+        (["A"] * 9 + ["B"], {"scorer": "vqa_official", "answers": "disjoint"}, "credit for the bare prefix"),
     ],
 )
 def test_a_scorer_that_does_not_suit_the_references_is_warned_of(tmp_path, caplog, votes, settings, warning):

@@ -1,6 +1,7 @@
 """A command writes, replaces and deletes only what it made."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -32,10 +33,13 @@ def test_training_in_a_folder_of_the_users_leaves_their_files(tmp_path, monkeypa
     assert sorted(path.name for path in tmp_path.glob("progress/*")) == ["notes.md", "week_1"]
 
 
-@pytest.mark.parametrize("name", ["log.txt", ".lock", "predictions/zero_shot.jsonl", "progress/task_01/notes.md"])
+@pytest.mark.parametrize(
+    "name",
+    ["log.txt", ".lock", "predictions/zero_shot.jsonl", "progress/task_01/notes.md", "checkpoints/task_01/best.pt"],
+)
 def test_a_users_file_under_one_of_our_names_stops_the_run_before_it_writes(tmp_path, capsys, name):
     plant(tmp_path, name)
-    assert main(command(tmp_path, *ONE_TASK)) == 1 and "was not written by lavis-cl" in capsys.readouterr().err
+    assert main(command(tmp_path, *ONE_TASK)) == 1 and "is in the way" in capsys.readouterr().err
     assert intact(tmp_path, name) and [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / name]
 
 
@@ -77,6 +81,9 @@ def test_a_report_replaces_earlier_reports_and_nothing_written_or_edited_by_hand
     assert intact(out, "index.html", "tables/main.tex") and not (out / "figures").exists()
 
     (out / ".report_files.json").write_text('["index.html", "tables/main.tex", "tables/gone.tex"]')  # of version 0.1
+    os.utime(out / ".report_files.json", (1, 1))  # so the files were edited long after that report
+    assert main(report) == 1 and intact(out, "tables/main.tex")
+    (out / ".report_files.json").touch()
     assert main(report) == 0 and "tabular" in (out / "tables/main.tex").read_text()
     assert not (out / "tables/gone.tex").exists()
 
