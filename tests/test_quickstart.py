@@ -2,10 +2,14 @@
 
 from statistics import fmean
 
+import pytest
+
 from lavis_cl.commands.quickstart import QUICKSTART
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_learns_from_the_images_and_does_not_forget(tmp_path, monkeypatch):

@@ -15,6 +15,8 @@ from lavis_cl.methods.registry import METHODS
 from tests.made_up_files import write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 
 def planned(folder, script, *arguments):
     shutil.copytree(CHECKOUT / "run_scripts", folder / "run_scripts")

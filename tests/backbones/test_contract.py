@@ -11,6 +11,8 @@ from lavis_cl.errors import UserError
 from lavis_cl.stack import HAS_LAVIS
 from tests.small_models import build
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is there a circle?", "How many?"]
 ANSWERS = ["a long answer", "red", "no", "2"]
 

@@ -14,6 +14,8 @@ from lavis_cl.backbones.sharing import RememberingLinear, beams_share_source
 from lavis_cl.stack import HAS_LAVIS
 from tests.small_models import build
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is there a circle?", "How many?"]
 
 

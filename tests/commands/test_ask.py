@@ -12,6 +12,8 @@ from lavis_cl.cli import main
 from lavis_cl.errors import UserError
 from tests.tiny_runs import TASKS, predictions, scored_pictures, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def asked(finished_run, tmp_path_factory):

@@ -8,6 +8,8 @@ from lavis_cl.runners import driver
 from lavis_cl.runners.continual import ContinualRunner
 from tests.tiny_runs import PROJECT, SMALL, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = [option for option in SMALL if "task_order" not in option]
 ORDERS = ["--orders", "count,shape", "shape,count"]
 

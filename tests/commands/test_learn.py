@@ -11,6 +11,8 @@ from lavis_cl.cli import main
 from lavis_cl.errors import UserError
 from tests.tiny_runs import adapter, config, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 LAST = "datasets.scenes.task_order=[shape]"
 
 

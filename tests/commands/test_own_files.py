@@ -19,6 +19,8 @@ from lavis_cl.methods import Vanilla
 from tests.made_up_files import write_json, write_photo
 from tests.tiny_runs import CHECKOUT, ONE_TASK, command, predictions, results
 
+pytestmark = pytest.mark.slow
+
 PROJECT = CHECKOUT / "projects/custom/blip2_tiny.yaml"
 
 

@@ -21,6 +21,8 @@ from lavis_cl.storage.checkpoint import Checkpoint
 from lavis_cl.storage.stored_run import StoredRun
 from tests.tiny_runs import predictions, results
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True, params=["v1"])
 def stored(request, tmp_path, monkeypatch):

@@ -12,6 +12,8 @@ from lavis_cl.methods.registry import METHODS
 from lavis_cl.stack import HAS_LAVIS
 from tests.tiny_runs import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 # Small buffers, so that they overflow, little work outside training, and settings that let a few steps count.
 SETTINGS = {
     "dual_moe": "router_steps=10 router_width=16 router_lr=0.05 question_decoding.num_beams=1 "
@@ -37,6 +39,8 @@ VARIANTS = {
 BACKBONES = ("blip2", "blip") if HAS_LAVIS else ("blip2",)
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
 CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES}
+for name in ("er", "gab", "madq", "moe_adapters", "der", "mas", "joint"):  # BLIP runs a variant or a close relative
+    CASES.pop(f"{name}-blip", None)
 CASES |= {key: case for key, case in VARIANTS.items() if case[0] in BACKBONES}
 CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES}
 

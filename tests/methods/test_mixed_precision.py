@@ -7,6 +7,8 @@ from lavis_cl.config.user_code import file_sha256
 from lavis_cl.methods.registry import METHODS
 from tests.tiny_runs import SMALL_MOE, results, train
 
+pytestmark = pytest.mark.slow
+
 OPTIONS = [
     "datasets.scenes.task_order=[count,shape]",
     "datasets.scenes.train_scenes=4",

@@ -10,6 +10,8 @@ from lavis_cl.runners import driver
 from lavis_cl.stack import HAS_LAVIS
 from tests.tiny_runs import config, results, train
 
+pytestmark = pytest.mark.slow
+
 HEAD = """
 import random, torch
 from lavis_cl.methods import *

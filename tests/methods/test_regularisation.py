@@ -7,6 +7,8 @@ import torch.nn.functional as F
 
 from tests.lab import array, kl, near
 
+pytestmark = pytest.mark.slow
+
 OBJECTIVES = {
     "ewc": (lambda output: F.cross_entropy(output.logits[0], output.targets[0]), np.square),
     "mas": (lambda output: output.logits.square().mean(), np.abs),

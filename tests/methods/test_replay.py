@@ -12,6 +12,8 @@ from numpy.testing import assert_allclose
 from lavis_cl.methods import Batch, Step
 from tests.lab import array, near
 
+pytestmark = pytest.mark.slow
+
 
 def test_er_adds_the_loss_of_the_buffer(lab):
     lab = lab("er", replay_ratio=9)

@@ -29,6 +29,8 @@ from tests.backbones.test_hub import HUB, TYPES, load
 from tests.small_models import TINY_T5, randomize
 from tests.tiny_runs import CHECKOUT, PROJECT, adapter, options, predictions, tensors, train
 
+pytestmark = pytest.mark.slow
+
 NAMINGS = ("lavis", "transformers")
 ONE_TASK = ["datasets.scenes.task_order=[count]", "datasets.scenes.train_scenes=16", "datasets.scenes.test_scenes=1"]
 # Pasted into code or Markdown, or passed through `format`, either would break.

@@ -15,6 +15,8 @@ from lavis_cl.cli import main
 from lavis_cl.metrics.answers import vqa_accuracy
 from tests.tiny_runs import CHECKOUT, launch, predictions, scored_pictures, train
 
+pytestmark = pytest.mark.slow
+
 PROCESSORS = {
     "vis_processor": {mode: {"name": "blip_image_eval", "image_size": 32} for mode in ("train", "eval")},
     "text_processor": {mode: {"name": "blip_question"} for mode in ("train", "eval")},

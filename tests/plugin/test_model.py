@@ -3,12 +3,13 @@ import itertools
 
 import pytest
 import torch
+from lavis.common.registry import registry
 from lavis.models import load_model, load_model_and_preprocess, model_zoo
 from lavis.models.blip2_models.blip2_t5 import Blip2T5
 from PIL import Image
 
 from lavis_cl.errors import UserError
-from tests.small_models import build
+from tests.small_models import settings_of
 from tests.tiny_runs import TASKS, predictions, scored_pictures, train
 
 
@@ -53,4 +54,5 @@ def test_ranking_equals_that_of_lavis_s_blip(small_blip, shortlist):
     choices = [first + rest for first, rest in zip("abcdefghijkl", itertools.cycle(["", "x"]))]
     batch = {"image": torch.randn(8, 3, 32, 32), "text_input": [f"is it {word}?" for word in choices[:8]]}
     given = {"inference_method": "rank", "answer_list": choices, "num_ans_candidates": shortlist}
-    assert build(section).predict_answers(batch, **given) == reference.predict_answers(dict(batch), **given)
+    ours = registry.get_model_class(section["arch"])(settings_of(section))
+    assert ours.predict_answers(batch, **given) == reference.predict_answers(dict(batch), **given)

@@ -11,6 +11,8 @@ import pytest
 from lavis_cl.methods.dual_moe import DualMoE
 from tests.tiny_runs import CHECKOUT
 
+pytestmark = pytest.mark.slow
+
 SHALLOW = {
     "vit_config": {"depth": 1},
     "qformer_config": {"num_hidden_layers": 1},

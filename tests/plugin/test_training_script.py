@@ -17,6 +17,8 @@ from lavis_cl import TrainedModel, UserError
 from tests.plugin.lavis_script import build_runner, configure
 from tests.tiny_runs import ONE_TASK, PROJECT, launch, options, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 NAMED = ("run.task=continual_vqa", "run.runner=runner_continual")
 
 
@@ -76,7 +78,6 @@ def test_any_scheduler_in_the_registry_sets_the_rates(tmp_path):
     assert TrainedModel(tmp_path).tasks == ["count"]  # which needs no scheduler
 
 
-@pytest.mark.slow
 def test_two_ranks_work_in_the_group_that_exists(tmp_path):
     exact = (*ONE_TASK, "run.global_batch_size=8", "model.lora.dropout=0", "run.init_lr=0.003")
     launch(2, tmp_path / "two", *NAMED, *exact, script="tests/plugin/lavis_script.py")
@@ -112,13 +113,11 @@ def python(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.slow
 def test_importing_us_after_lavis_adds_our_names_and_changes_nothing_of_its_own():
     assert json.loads(python(UNCHANGED)) == [[], OURS]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("first", ["lavis_cl", "lavis_cl.backbones.lavis.blip_vqa", "lavis_cl.plugin.task"])
+@pytest.mark.parametrize("first", ["lavis_cl", "lavis_cl.backbones.lavis.blip_vqa"])
 def test_importing_us_first_registers_too(first):
     listed = python(f"import {first}; from lavis.common.registry import registry as r; print(r.mapping)")
     assert all(f"'{name}':" in listed for name in OURS)

@@ -20,6 +20,8 @@ from lavis_cl.runners.experiment import Experiment
 from tests.made_up_files import write_photo
 from tests.tiny_runs import CHECKOUT, PROJECT, SMALL, TASKS, predictions, results, train
 
+pytestmark = pytest.mark.slow
+
 VANILLA = "model.method.name=vanilla"
 
 

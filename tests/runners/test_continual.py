@@ -23,6 +23,8 @@ from tests.made_up_files import write_vqa
 from tests.small_models import Blip2T5Backbone
 from tests.tiny_runs import AUGMENTING, ONE_TASK, PROJECT, SMALL, TASKS, predictions, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 
 def assert_same_run(first, second):
     assert same(tensors(first, 3), tensors(second, 3))

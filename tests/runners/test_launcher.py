@@ -8,6 +8,8 @@ import torch
 
 from tests.tiny_runs import TASKS, launch, predictions, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 # 25 samples in steps of 8 leave a last step of one, for which the second rank has nothing.
 STEPS = ("run.global_batch_size=8", "run.batch_size_train=3", "run.batch_size_eval=3")
 EXACT = (*STEPS, "model.lora.dropout=0", "run.init_lr=0.003")  # at a higher rate, Adam magnifies rounding

@@ -12,6 +12,8 @@ from lavis_cl.runners.experiment import Experiment
 from tests.made_up_files import gqa_entry, write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT, predictions
 
+pytestmark = pytest.mark.slow
+
 TINY = ("model.arch=blip2_t5_cl", "model.model_type=tiny", "model.image_size=64", "model.method.router_steps=5")
 KINDS = {"color": ("what color", "What color is it?", "red"), "count": ("how many", "How many?", "2")}
 CATEGORY_OF_GROUP = {1: 1, 2: 9, 5: 7}

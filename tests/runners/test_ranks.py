@@ -14,6 +14,8 @@ from lavis_cl.runners import driver
 from tests import sabotage
 from tests.tiny_runs import PROJECT, TASKS, config, options, predictions, results, same, tensors
 
+pytestmark = pytest.mark.slow
+
 
 def run(ranks, folder, *extra, prepare=None):
     settings = options(folder, f"datasets.scenes.cache_dir={folder.parent / 'cache'}", *extra)

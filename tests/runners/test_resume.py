@@ -25,6 +25,8 @@ from lavis_cl.runners.training import Training
 from lavis_cl.storage.journal import Journal
 from tests.tiny_runs import AUGMENTING, PROJECT, config, options, predictions, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 
 @contextmanager
 def on_call(owner, name, number, action):

@@ -13,6 +13,8 @@ from lavis_cl.methods import Vanilla
 from lavis_cl.methods.dual_moe import DualMoE
 from tests.tiny_runs import ONE_TASK, PROJECT, SMALL, command, predictions, results, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 TWO_TASKS = (*ONE_TASK, "datasets.scenes.task_order=[count,shape]", "run.checkpoint_steps=1")
 
 

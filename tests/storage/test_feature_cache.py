@@ -13,6 +13,8 @@ from lavis_cl.storage.feature_cache import FeatureCache
 from tests.small_models import build
 from tests.tiny_runs import config, predictions, same, tensors, train
 
+pytestmark = pytest.mark.slow
+
 FEATURES = torch.arange(250.0)  # 1,000 bytes, and a header
 
 

@@ -8,6 +8,8 @@ from transformers import BlipVisionConfig, BlipVisionModel
 from lavis_cl.backbones.lavis.blip_vqa import _read
 from tests.small_models import build, randomize
 
+pytestmark = pytest.mark.slow
+
 QUESTIONS = ["why?", "what color is the thing at the top?", "is there a circle?"]
 ANSWERS = ["top left", "red", "no"]
 
