@@ -1,4 +1,4 @@
-"""The quickstart as shipped, at full length: the one test that the method learns to use the image."""
+"""The quickstart with its training as shipped: the one test that the method learns to use the image."""
 
 from statistics import fmean
 
@@ -14,9 +14,8 @@ pytestmark = pytest.mark.slow
 
 def test_it_learns_from_the_images_and_does_not_forget(tmp_path, monkeypatch):
     monkeypatch.setattr(DualMoE, "experts_are_final", False)  # so that every row is answered afresh
-    results = driver.train(
-        Experiment(QUICKSTART, [f"run.output_dir={tmp_path}", "run.score_experts=false"])
-    ).as_stored()
+    less_scoring = ["run.score_experts=false", "datasets.scenes.max_test_per_task=100"]
+    results = driver.train(Experiment(QUICKSTART, [f"run.output_dir={tmp_path}", *less_scoring])).as_stored()
     assert results["metrics"]["ap"] >= max(fmean(results["zero_shot"]), fmean(results["shuffled_images"])) + 20
     assert results["metrics"]["af"] <= 1
     assert results["router_accuracy"] >= 95

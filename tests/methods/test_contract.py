@@ -39,8 +39,10 @@ VARIANTS = {
 BACKBONES = ("blip2", "blip") if HAS_LAVIS else ("blip2",)
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
 CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES}
-for name in ("er", "gab", "madq", "moe_adapters", "der", "mas", "joint"):  # BLIP runs a variant or a close relative
-    CASES.pop(f"{name}-blip", None)
+if HAS_LAVIS:  # For time, each baseline runs once: on BLIP here, as itself or a variant, and on BLIP-2 without LAVIS.
+    VARIED = {(b, name) for b, name, _ in VARIANTS.values() if b == "blip"}
+    BASELINES = {("blip2", name) for name in OURS if name not in ("dual_moe", "madq", "vanilla")}
+    CASES = {key: case for key, case in CASES.items() if case[:2] not in VARIED | BASELINES}
 CASES |= {key: case for key, case in VARIANTS.items() if case[0] in BACKBONES}
 CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES}
 

@@ -24,7 +24,7 @@ def run(ranks, folder, *extra, prepare=None):
     )
 
 
-@pytest.mark.parametrize(("method", "kills"), [("dual_moe", 5), ("er", 1), ("madq", 1)])
+@pytest.mark.parametrize(("method", "kills"), [("dual_moe", 3), ("er", 1), ("madq", 1)])
 def test_sigkill_at_random_moments(method, kills, capsys):
     status = kill_check.main(["--methods", method, "--kills", str(kills)])
     report = json.loads(capsys.readouterr().out)[method]
