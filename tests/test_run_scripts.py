@@ -25,7 +25,7 @@ def planned(folder, script, *arguments):
     python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     python.chmod(0o755)
     command = ["bash", folder / "run_scripts" / script, "2", *arguments]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    done = subprocess.run(command, capture_output=True, text=True, check=True, env=os.environ | {"VENV": ".venv"})
     words = done.stdout.splitlines()
     with patch("lavis_cl.commands.compare.run_all") as run_all, patch("lavis_cl.commands.compare.report"):
         assert "--nproc_per_node=2" in words and main(words[words.index("compare") :]) == 0
