@@ -15,6 +15,7 @@ LAVIS_STACK = [
     "torch>=2.4,<3",
 ]
 CURRENT_STACK = ["transformers>=5.17,<6", "peft>=0.18", "numpy>=1.26", "huggingface_hub>=1", "torch>=2.11,<3"]
+BITSANDBYTES = "bitsandbytes>=0.49"
 
 setup(
     name="lavis-cl",
@@ -59,7 +60,8 @@ setup(
         "tensorboard>=2.14",
     ],
     extras_require={
-        "test": ["pytest>=8", "pytest-xdist>=3.8", "hypothesis>=6"],
+        "test": ["pytest>=8", "pytest-xdist>=3.8", "hypothesis>=6", f"{BITSANDBYTES}; python_version >= '3.12'"],
+        "4bit": [BITSANDBYTES],
         "lint": ["ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],
     },
     entry_points={"console_scripts": ["lavis-cl = lavis_cl.cli:main"]},

@@ -31,7 +31,7 @@ _COMMANDS = {
     "report": "write tables, figures and a web page from finished runs",
     "rescore": "score a run's stored predictions with another scorer",
     "export": "write a run's final predictions in an official result format",
-    "export-adapter": "write one expert as a peft adapter folder",
+    "export-adapter": "write one expert as a peft adapter folder, or as a whole model",
 }
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
@@ -75,7 +75,17 @@ def _parser() -> argparse.ArgumentParser:
     _add_learn_flags(commands["learn"])
     for name in ("train", "evaluate", "prepare", "compare"):
         commands[name].add_argument("--cfg-path", required=True, help="a project's YAML file")
-    for name in ("quickstart", "train", "evaluate", "prepare", "compare", "ask", "learn", "check-method"):
+    for name in (
+        "quickstart",
+        "train",
+        "evaluate",
+        "prepare",
+        "compare",
+        "ask",
+        "learn",
+        "check-method",
+        "export-adapter",
+    ):
         commands[name].add_argument(
             "--options", metavar="KEY=VALUE", help="override keys of the configuration", **_SEVERAL
         )
@@ -106,6 +116,7 @@ def _parser() -> argparse.ArgumentParser:
     command = commands["export-adapter"]
     command.add_argument("run", type=user_path, metavar="RUN")
     command.add_argument("name", nargs="?", metavar="NAME", help="a task or an adapter; default: the method's one")
+    command.add_argument("--merge", action="store_true", help="for hf_vlm_cl: write a whole model, which needs no peft")
     command.add_argument("--writer", action="store_true", help="the expert's adapter that writes questions")
     command.add_argument(
         "--names", choices=["lavis", "transformers"], default="lavis", help="the library whose model will load it"

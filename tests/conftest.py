@@ -1,3 +1,4 @@
+import functools
 import importlib
 import os
 from pathlib import Path
@@ -36,11 +37,15 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: not item.nodeid.startswith(longest))
 
 
+def is_downloaded(name="Salesforce/blip-vqa-base"):
+    return isinstance(try_to_load_from_cache(name, "model.safetensors"), str)
+
+
 def pytest_runtest_setup(item):
     available = {
         "lavis": lambda: HAS_LAVIS,
         "gpu": torch.cuda.is_available,
-        "download": lambda: isinstance(try_to_load_from_cache("Salesforce/blip-vqa-base", "model.safetensors"), str),
+        "download": lambda: is_downloaded(*item.get_closest_marker("download").args),
         "real_data": lambda: "LAVIS_CL_TEST_DATA" in os.environ,
         "full_size": lambda: item.config.getoption("--full-size"),
     }
@@ -94,3 +99,14 @@ def small_opt(tmp_path_factory):
 def small_albef(tmp_path_factory):
     """The same for AlbefVQA, whose backbone is the example in the docs."""
     return lavis_models().small_albef(tmp_path_factory.mktemp("albef"))
+
+
+@pytest.fixture(scope="session")
+def small_vlm(tmp_path_factory):
+    """From a family's name to the `model` section of a small random model of it, on the current stack."""
+
+    @functools.cache
+    def section(family):
+        return importlib.import_module("tests.small_vlms").FAMILIES[family](tmp_path_factory.mktemp(family))
+
+    return section

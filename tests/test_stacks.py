@@ -1,4 +1,4 @@
-"""Asking the current stack for what only the LAVIS stack has."""
+"""Asking one stack for what only the other has."""
 
 import pytest
 
@@ -23,3 +23,11 @@ def test_one_line_says_which_python_to_use(tmp_path, monkeypatch, capsys, argume
     assert main(arguments) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert "needs LAVIS; install lavis-cl with Python 3.10 or 3.11" in line
+
+
+@pytest.mark.lavis
+def test_a_hugging_face_model_says_which_python_it_needs(tmp_path, capsys):
+    project = str(CHECKOUT / "projects/custom/smolvlm_cpu.yaml")
+    assert main(["train", "--cfg-path", project, "--options", f"datasets.custom.root={tmp_path}"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "hf_vlm_cl needs a current transformers; install lavis-cl with Python 3.12 or later" in line

@@ -1,18 +1,21 @@
-"""Named LoRA adapters on a frozen backbone. The only place that decides which are active and which train."""
+"""Named adapters on a frozen backbone. The only place that decides which are active and which train."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from lavis_cl.config.roles import ADAPTERS, TRAINING
 from lavis_cl.config.settings import BELOW_ONE, POSITIVE
+
+Branches = Mapping[tuple[str, str], Callable[[Tensor], Tensor]]
 
 
 @dataclass
@@ -33,8 +36,19 @@ def blend(targets: Iterable[Tensor], sources: Iterable[Tensor], keep: float) -> 
         target.lerp_(source, 1 - keep)
 
 
+class _Bypass:
+    def __init__(self, branch: Callable[[Tensor], Tensor]) -> None:
+        self._branch = branch
+
+    def read(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        self._input = inputs[0]
+
+    def add(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        return output + self._branch(vars(self).pop("_input")).to(output.dtype)
+
+
 class Adapters:
-    """A layer with an active adapter computes W x + scale * B A dropout(x).
+    """An adapter is LoRA on some linear layers, W x + scale * B A dropout(x), and its own copy of some whole modules.
 
     An adapter is *active* inside `use`, and *trainable* after `train_only`. The two are independent, which peft's own
     `set_adapter` does not allow: it unfreezes whatever it activates.
@@ -46,38 +60,69 @@ class Adapters:
         layer_names: Sequence[str],
         settings: LoraSettings,
         stored_name: Callable[[str], str] = str,
+        copied: Mapping[str, float] | None = None,
     ) -> None:
-        """`stored_name` turns a layer's name in `root` into its name in the keys of `parameters`."""
+        """`stored_name` turns a layer's name in `root` into its name in the keys of `parameters`. `copied` has the
+        modules to copy, each with its multiple of the learning rate; the backbone runs them through `call`."""
         self.names: list[str] = []
+        self.copied = dict(copied or {})
+        self.rate_scales: dict[Tensor, float] = {}  # of the parameters of all copies
+        self.branches: list[Branches] = []  # the active ones
         self._root = root
         self._layer_names = list(layer_names)
         self._settings = settings
         self._stored_name = stored_name
         self._layers: dict[str, LoraLayer] = {}
-        self._active: tuple[str, ...] = ()
+        self._copies: dict[str, dict[str, nn.Parameter]] = {}  # by adapter, and by the original's name in `root`
+        self._active: list[str] = []  # every layer holds this very list
         self._trainable: tuple[str, ...] = ()
 
-    def add(self, name: str, copy_of: str | None = None) -> None:
+    def add(self, name: str, copy_of: str | None = None, lora: bool = True) -> None:
         """Adds a frozen, inactive adapter in fp32. Unless it is a copy, it starts out changing nothing."""
         if name in self.names:
             raise ValueError(f"adapter {name!r} exists already")
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-            inject_adapter_in_model(self._settings.for_peft(self._layer_names), self._root, adapter_name=name)
+        if lora:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", message="Already found a `peft_config`")
+                inject_adapter_in_model(self._settings.for_peft(self._layer_names), self._root, adapter_name=name)
         modules = self._root.named_modules()
         self._layers = {self._stored_name(path): layer for path, layer in modules if isinstance(layer, LoraLayer)}
+        for layer in self._layers.values():
+            layer._active_adapter = self._active
+        self._copy_modules(name)
         self.names.append(name)
         for parameter in self.parameters(name).values():
             parameter.data = parameter.data.float()
         if copy_of is not None:
             self.blend(name, copy_of, keep=0)
-        self._activate(self._active)
         self.train_only(*self._trainable)
 
+    def _copy_modules(self, name: str) -> None:
+        copies = self._copies[name] = {}
+        for path, scale in self.copied.items():
+            for key, weight in self._root.get_submodule(path).named_parameters(prefix=path):
+                copies[key] = nn.Parameter(weight.detach().clone())
+                self.rate_scales[copies[key]] = scale
+        if copies:
+            self._root.add_module(f"copies_{len(self.names)}", nn.ParameterList(copies.values()))
+
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
-        """The adapter's A and B matrices, under peft's key names."""
-        keys = [f"{path}.{factor}.weight" for path in self._layers for factor in ("lora_A", "lora_B")]
-        return {key: self._parameter(name, key) for key in keys}
+        """The adapter's A and B matrices, and then its copies, under peft's key names."""
+        matrices = {
+            f"{path}.{factor}.weight": getattr(layer, factor)[name].weight
+            for path, layer in self._layers.items()
+            if name in layer.lora_A
+            for factor in ("lora_A", "lora_B")
+        }
+        return matrices | {self._stored_name(key): copy for key, copy in self._copies[name].items()}
+
+    def call(self, path: str, *inputs: Any) -> Any:
+        """Runs a copied module with the active adapter's weights. The changes of several adapters add up."""
+        module, weights = self._root.get_submodule(path), {}
+        for key, original in module.named_parameters() if self._active else ():
+            first, *others = (self._copies[name][f"{path}.{key}"] for name in self._active)
+            weights[key] = sum((other - original for other in others), first)
+        return torch.func.functional_call(module, weights, inputs)
 
     def vector(self, name: str) -> Tensor:
         """All of `parameters` in one dimension. Gradients flow through it."""
@@ -107,18 +152,36 @@ class Adapters:
         """Applies the sum of these adapters inside the block. With none, the backbone runs bare."""
         if missing := set(names) - set(self.names):
             raise KeyError(f"no adapter named {sorted(missing)}")
-        previous = self._active
-        self._activate(names)
+        previous, self._active[:] = list(self._active), names
         try:
             yield
         finally:
-            self._activate(previous)
+            self._active[:] = previous
 
-    def _parameter(self, name: str, key: str) -> nn.Parameter:
-        path, factor, _ = key.rsplit(".", 2)
-        return getattr(self._layers[path], factor)[name].weight
+    @contextmanager
+    def in_parallel(self, branches: Branches) -> Iterator[None]:
+        """See `Backbone.parallel_adapters`."""
+        with ExitStack() as hooks:
+            self.branches.append(branches)
+            hooks.callback(self.branches.pop)
+            for (first, last), branch in branches.items():
+                bypass = _Bypass(branch)
+                hooks.enter_context(self._root.get_submodule(first).register_forward_pre_hook(bypass.read))
+                hooks.enter_context(self._root.get_submodule(last).register_forward_hook(bypass.add))
+            yield
 
-    def _activate(self, names: tuple[str, ...]) -> None:
-        self._active = names
-        for layer in self._layers.values():
-            layer._active_adapter = list(names)
+    def checkpointed(self, path: str, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        """`forward` of the module `path`, keeping no activations. The backward pass comes after `use` has ended, and
+        runs it again with the adapters that are active now."""
+        if not torch.is_grad_enabled():
+            return forward(*inputs, **options)
+        names, active = list(self._active), list(self.branches)
+
+        def run(*inputs: Any) -> Any:
+            with self.use(*names), ExitStack() as hooks:
+                for branches in [one for one in active if not any(one is other for other in self.branches)]:
+                    inside = {place: branch for place, branch in branches.items() if place[0].startswith(f"{path}.")}
+                    hooks.enter_context(self.in_parallel(inside))
+                return forward(*inputs, **options)
+
+        return checkpoint(run, *inputs, use_reentrant=False)

@@ -8,7 +8,7 @@ import hashlib
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from lavis_cl.backbones.adapters import Adapters, LoraSettings
+from lavis_cl.backbones.adapters import Adapters, Branches, LoraSettings
+from lavis_cl.backbones.features import Features, OwnProcessor
 from lavis_cl.config.roles import BINDING, RECORDED, SCORING
 from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.errors import UserError, unknown
@@ -31,7 +32,7 @@ def clean_as_lavis(question: str) -> str:
     return " ".join(words[:50])
 
 
-_CLEANINGS: dict[str, Callable[[str], str]] = {"lavis": clean_as_lavis, "lowercase": str.lower}
+_CLEANINGS: dict[str, Callable[[str], str]] = {"lavis": clean_as_lavis, "lowercase": str.lower, "none": str}
 
 
 @dataclass
@@ -88,7 +89,7 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 @dataclass
 class Encoded:
-    """Image-and-prompt states between encoder and decoder. A method may pool them or append to them."""
+    """An image and a prompt, as the decoder reads them. See `Backbone.summarize` and `Backbone.extend`."""
 
     states: Tensor  # (batch, positions, width)
     mask: Tensor  # (batch, positions), 0 at padding
@@ -97,6 +98,15 @@ class Encoded:
     def pooled(self, start: int = 0, stop: int | None = None) -> Tensor:
         """(batch, width): the mean of the states at these positions, without padding."""
         return masked_mean(self.states[:, start:stop], self.mask[:, start:stop])
+
+
+@dataclass
+class Summary:
+    """Vectors, (batch, width), for what the model has made of an image and a question."""
+
+    whole: Tensor
+    question: Tensor
+    image: Tensor | None  # where some positions stand for the image alone
 
 
 @dataclass
@@ -122,7 +132,7 @@ class AdapterBatch:
     """What one adapter should write."""
 
     adapter: str
-    features: Tensor
+    features: Features
     prompts: Sequence[str]
     targets: Sequence[str]
 
@@ -144,28 +154,20 @@ _RELEASED_NAMES = {
 }
 
 
-class _Bypass:
-    def __init__(self, branch: Callable[[Tensor], Tensor]) -> None:
-        self._branch = branch
-
-    def read(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        self._input = inputs[0]
-
-    def add(self, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        return output + self._branch(self._input).to(output.dtype)
-
-
 class Backbone(nn.Module, ABC):
     """A subclass builds its modules and tokenizer, implements the abstract methods and is then frozen by `freeze`."""
 
     Settings: ClassVar[type[BackboneSettings]]
     writes_question_marks: ClassVar[bool] = True
+    blocks_are_causal: ClassVar[bool] = False  # so that the first token in `feed_forward_layers` has seen nothing
+    shares_images: ClassVar[bool] = False  # whether a batch's questions about one image are answered with less work
 
     tokenizer: PreTrainedTokenizerBase
     end_token_id: int
     adapters: Adapters
     fingerprint: str
     features_are_pixels = False  # where the image encoder takes adapters, and so runs in `encode_prompts`
+    own_processor: OwnProcessor | None = None  # with one, `encode_images` takes and returns a `FeatureList`
     _recorded: list[Generation] | None = None
 
     def __init__(self, settings: BackboneSettings) -> None:
@@ -195,11 +197,11 @@ class Backbone(nn.Module, ABC):
         """The prompt's frozen input embeddings. They are as wide as the encoded states."""
 
     @abstractmethod
-    def encode_images(self, pixels: Tensor) -> Tensor:
+    def encode_images(self, pixels: Any) -> Features:
         """(batch, 3, height, width) -> (batch, patches, width). No adapter may act here: the result is cached."""
 
     @abstractmethod
-    def encode_prompts(self, features: Tensor, prompts: Sequence[str]) -> Encoded:
+    def encode_prompts(self, features: Features, prompts: Sequence[str]) -> Encoded:
         """Encodes each prompt with its image."""
 
     @abstractmethod
@@ -219,11 +221,15 @@ class Backbone(nn.Module, ABC):
         """What the same model in Hugging Face's transformers calls a layer that takes adapters."""
         raise UserError(f"{name} has no known counterpart in transformers; export it under LAVIS's names")
 
+    def copied_modules(self) -> dict[str, float]:
+        """The modules of which each adapter trains a copy, each with its multiple of the learning rate."""
+        return {}
+
     def stored_name(self, name: str) -> str:
         """What checkpoints call the layer `name`."""
         return name
 
-    def encode_questions(self, features: Tensor, questions: Sequence[str]) -> Encoded:
+    def encode_questions(self, features: Features, questions: Sequence[str]) -> Encoded:
         """`encode_prompts` with the prompt for answering, which is the same in training and testing."""
         return self.encode_prompts(features, [*map(self.prompt, questions)])
 
@@ -232,6 +238,16 @@ class Backbone(nn.Module, ABC):
 
     def prompt(self, question: str) -> str:
         return self.settings.prompt.replace("{question}", self.clean_question(question))
+
+    def summarize(self, encoded: Encoded) -> Summary:
+        """Call it with the adapters active that made `encoded`: a model with no encoder has yet to read it."""
+        split = encoded.visual_positions
+        return Summary(encoded.pooled(), encoded.pooled(split), encoded.pooled(0, split) if split else None)
+
+    def extend(self, encoded: Encoded, vectors: Tensor) -> Encoded:
+        """Gives the decoder one more thing to read: `vectors`, (batch, width), which are like those of a `Summary`."""
+        states = torch.cat([encoded.states, vectors[:, None].to(encoded.states)], dim=1)
+        return Encoded(states, F.pad(encoded.mask, (0, 1), value=1), encoded.visual_positions)
 
     @also_takes(fused="encoded")
     def decode(self, encoded: Encoded, targets: Sequence[str]) -> TokenLogits:
@@ -294,16 +310,10 @@ class Backbone(nn.Module, ABC):
         ids, mask = self.tokenize([self.clean_question(question) for question in questions])
         return masked_mean(self.token_embeddings(ids), mask)
 
-    @contextmanager
-    def parallel_adapters(self, branches: Mapping[tuple[str, str], Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    def parallel_adapters(self, branches: Branches) -> AbstractContextManager[None]:
         """For adapters other than LoRA. Inside the block, the branch under (first, last) reads the input of the layer
         `first`, and its result is added to the output of the layer `last`."""
-        with ExitStack() as hooks:
-            for (first, last), branch in branches.items():
-                bypass = _Bypass(branch)
-                hooks.enter_context(self.get_submodule(first).register_forward_pre_hook(bypass.read))
-                hooks.enter_context(self.get_submodule(last).register_forward_hook(bypass.add))
-            yield
+        return self.adapters.in_parallel(branches)
 
     def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
         """Padded ids and mask. Text that spells a control token, such as `</s>`, is broken up to stay text."""
@@ -348,19 +358,23 @@ class Backbone(nn.Module, ABC):
     def freeze(self, device: torch.device, dtype: torch.dtype) -> None:
         """Ends construction. Matrices are stored in `dtype`; norms stay in fp32, as autocast expects."""
         self.requires_grad_(False)
-        self.fingerprint = self._hash_weights()
+        self.fingerprint = self.hash_weights()
+        self._place(device, dtype)
+        self.configure(self.settings)
+        self.eval()
+
+    def _place(self, device: torch.device, dtype: torch.dtype) -> None:
         for module in self.modules():
             target = dtype if isinstance(module, nn.Linear | nn.Conv2d) else torch.float32
             for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.to(device, target)
+                if parameter.is_floating_point():  # packed weights stay as they are
+                    parameter.data = parameter.data.to(device, target)
         self.to(device)
-        self.configure(self.settings)
-        self.eval()
 
     def configure(self, settings: BackboneSettings) -> None:
         """Takes settings that differ from its own in no key that binds a checkpoint. No adapter may have been added."""
         self.settings = settings
-        self.adapters = Adapters(self, self.adapter_layers(), settings.lora, self.stored_name)
+        self.adapters = Adapters(self, self.adapter_layers(), settings.lora, self.stored_name, self.copied_modules())
 
     def train(self, mode: bool = True) -> "Backbone":
         """The frozen layers never use dropout; trainable adapters do."""
@@ -374,7 +388,7 @@ class Backbone(nn.Module, ABC):
         # Interpolated position embeddings can differ in the last bit between processors.
         return (parameter for name, parameter in self.named_parameters() if not name.endswith("pos_embed"))
 
-    def _hash_weights(self) -> str:
+    def hash_weights(self) -> str:
         digest = hashlib.sha1(usedforsecurity=False)
         for weight in self._fingerprinted_weights():
             digest.update(weight.detach().bfloat16().cpu().contiguous().view(torch.int16).numpy().data)

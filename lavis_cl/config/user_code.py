@@ -9,7 +9,8 @@ from lavis_cl.config.paths import user_path
 from lavis_cl.errors import UserError
 from lavis_cl.stack import needs_lavis
 
-CODE_KEYS = ("method_file", "backbone_file")  # of the model section. They are never stored.
+CODE_KEYS = ("method_file", "backbone_file")  # of the model section
+NEVER_STORED = (*CODE_KEYS, "trust_remote_code")  # or opening someone's checkpoint could run code
 _MODULE = "lavis_cl_plugin_"  # followed by the SHA-256 of the file
 
 

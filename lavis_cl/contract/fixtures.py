@@ -17,8 +17,9 @@ TASKS = {
     "color": ("maroon", ("what color is it?", "which color does the thing have?"), "green"),
     "shape": ("olive", ("which shape is red?", "what shape is at the top left?"), "square"),
 }
+TEXTS = [text for _, questions, answer in TASKS.values() for text in (*questions, answer)]
 SIZES = {"train": 13, "test": 4}  # in steps of four, the last has one sample, and so nothing for a second rank
-EPOCHS = {"blip2": 3, "blip": 5}
+EPOCHS = {"blip2": 3, "blip": 5, "llava": 3}
 RUN = {
     "device": "cpu",
     "precision": "fp32",
@@ -31,7 +32,7 @@ RUN = {
 
 
 def write_projects(folder: Path) -> dict[str, Path]:
-    """A project file for each backbone: the tiny BLIP-2, and where there is LAVIS, a small BLIP."""
+    """A project file for each backbone: the tiny BLIP-2, and a small BLIP where there is LAVIS, or else LLaVA."""
     _write_data(folder / "data")
     data = {"root": str(folder / "data"), "cache_dir": str(folder / "cache")}
     data_section = {"custom": data | {"unlabelled": {"name": "scenes", "train_scenes": 8, "test_scenes": 1}}}
@@ -39,8 +40,11 @@ def write_projects(folder: Path) -> dict[str, Path]:
     if HAS_LAVIS:
         from lavis_cl.backbones.lavis.small_blip import write_small_blip
 
-        texts = [text for _, questions, answer in TASKS.values() for text in (*questions, answer)]
-        models["blip"] = write_small_blip(folder / "blip", texts)
+        models["blip"] = write_small_blip(folder / "blip", TEXTS)
+    else:
+        from lavis_cl.backbones.transformers.vlm.small_llava import write_small_llava
+
+        models["llava"] = write_small_llava(folder / "llava", TEXTS)
     for name, model in models.items():
         model["decoding"] = {"num_beams": 2, "max_new_tokens": 3, "length_penalty": 1.0}
         project = {"model": model, "datasets": data_section, "run": RUN | {"max_epoch": EPOCHS[name]}}

@@ -15,6 +15,7 @@ from lavis_cl.storage.checkpoint import Checkpoint
 
 MODES = ("train", "eval")
 RESIZE = "blip_image_eval"
+OWN = "backbone"  # stands for the processor that a backbone brings
 MEAN, STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)  # CLIP's
 
 
@@ -46,8 +47,12 @@ def scoring_processor(checkpoint: Checkpoint) -> dict[str, Any]:
     return image_processors(only_eval, checkpoint.metadata.model["image_size"], "vis_processor")["eval"]
 
 
-def image_processors(chosen: Mapping[str, Any], image_size: int, key: str) -> dict[str, dict[str, Any]]:
+def image_processors(chosen: Mapping[str, Any], image_size: int | None, key: str) -> dict[str, dict[str, Any]]:
     """The section for each of `MODES`: a plain resize, unless `chosen`, a data set's `key`, names another."""
+    if image_size is None:
+        if chosen:
+            raise UserError(f"{key} does not apply, as this model has its own processor; see model.image_processor")
+        return {mode: {"name": OWN} for mode in MODES}
     processors: dict[str, Any] = {mode: {"name": RESIZE, "image_size": image_size} for mode in MODES}
     for mode, changes in chosen.items():
         if mode not in MODES:

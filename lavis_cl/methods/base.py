@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import Backbone, Encoded, TokenLogits
+from lavis_cl.backbones.features import Features
 from lavis_cl.backbones.ranking import Ranking, rank
 from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.methods.experts import EXPERT_HOOKS, Answer, Experts
@@ -29,7 +30,7 @@ AdapterNames = str | Sequence[str] | None  # one adapter, the sum of several, or
 
 @dataclass
 class Batch:
-    features: Tensor  # (batch, patches, width), from `Backbone.encode_images`
+    features: Features  # from `Backbone.encode_images`
     records: list[Record]
 
     def __len__(self) -> int:
@@ -192,7 +193,7 @@ class Method(nn.Module, ABC):
         return {}
 
     @abstractmethod
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
         """Gets no task label. An answer must not depend on the rest of the batch."""
 
     def export_state(self) -> dict[str, Any]:
@@ -215,6 +216,15 @@ class Method(nn.Module, ABC):
         """For `parameter_groups`, from each adapter's multiple of the learning rate."""
         return [(list(self.backbone.adapters.parameters(name).values()), scale) for name, scale in scales.items()]
 
+    def add_shared_copies(self) -> list[str]:
+        """For a method with layers of its own in place of LoRA: one adapter that trains only the modules which adapters
+        copy, such as a projector. Returns its name for `using`, or nothing if there are no such modules."""
+        if not self.backbone.adapters.copied:
+            return []
+        self.backbone.adapters.add("shared", lora=False)
+        self.backbone.adapters.train_only("shared")
+        return ["shared"]
+
     def using(self, adapters: AdapterNames) -> AbstractContextManager[None]:
         return self.backbone.adapters.use(*([adapters] if isinstance(adapters, str) else adapters or ()))
 
@@ -227,7 +237,7 @@ class Method(nn.Module, ABC):
         """Cross-entropy of the answers, averaged over each sample's tokens, then over samples."""
         return batch.cross_entropy(self.predict(adapters, batch)).mean()
 
-    def answer_with(self, adapters: AdapterNames, features: Tensor, questions: Sequence[str]) -> list[str]:
+    def answer_with(self, adapters: AdapterNames, features: Features, questions: Sequence[str]) -> list[str]:
         with self.using(adapters):
             return self.answer_from(self.backbone.encode_questions(features, questions))
 

@@ -17,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.features import Features
 from lavis_cl.config.roles import ADAPTERS, TRAINING
 from lavis_cl.config.settings import FRACTION, POSITIVE, require
 from lavis_cl.datasets.records import Record
@@ -72,7 +73,7 @@ class CLMoE(Experts, Method):
 
     def __init__(self, backbone: Backbone, settings: CLMoESettings) -> None:
         super().__init__(backbone, settings)
-        self.places = backbone.adapter_layers()
+        self.places, self.shared = backbone.adapter_layers(), self.add_shared_copies()
         self.layers: Any = nn.ModuleList(_Layer(*backbone.layer_sizes(name), settings) for name in self.places)
         self.register_buffer("profiles", torch.zeros(0, len(self.places), settings.experts))
         self.register_buffer("anchors", torch.zeros(0, backbone.width))
@@ -87,7 +88,7 @@ class CLMoE(Experts, Method):
 
     def loss(self, batch: Batch) -> Loss:
         with self._adapted():
-            return Loss(answer=self.answer_loss(None, batch))
+            return Loss(answer=self.answer_loss(self.shared, batch))
 
     @torch.no_grad()
     def end_task(self, task: TaskData) -> dict[str, Any]:
@@ -106,9 +107,9 @@ class CLMoE(Experts, Method):
         distances = (self.backbone.embed_questions(questions)[:, None] - self.anchors).norm(dim=-1)
         return distances.argmin(1).tolist()
 
-    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+    def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
         with self._adapted(task=expert):
-            return self.answer_with(None, features, questions)
+            return self.answer_with(self.shared, features, questions)
 
     def _adapted(self, task: int | None = None) -> AbstractContextManager[None]:
         profiles = [None] * len(self.layers) if task is None else list(self.profiles[task])
@@ -120,7 +121,7 @@ class CLMoE(Experts, Method):
         means = []
         for row in range(len(batch)):
             with self._adapted():
-                self.predict(None, batch[[row]])
+                self.predict(self.shared, batch[[row]])
             means.append(torch.stack([layer.gate.flatten(0, -2).mean(0) for layer in self.layers]).cpu())
         return means
 

@@ -16,6 +16,7 @@ from typing import Annotated, Any
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import AdapterBatch, Backbone, Decoding, Generation
+from lavis_cl.backbones.features import Features
 from lavis_cl.config.roles import ADAPTERS, TRAINING
 from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.datasets.records import Record
@@ -142,13 +143,13 @@ class DualMoE(Experts, Method):
     def route(self, questions: Sequence[str]) -> list[int]:
         return self.router.route(self._cleaned(questions))
 
-    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+    def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
         return self.answer_with(vqa(expert), features, questions)
 
     def confidences(self, questions: Sequence[str]) -> list[float]:
         return [max(row) for row in self.router.probabilities(self._cleaned(questions)).tolist()]
 
-    def write_as(self, expert: int, features: Tensor) -> list[Generation]:
+    def write_as(self, expert: int, features: Features) -> list[Generation]:
         """Each question is for an answer drawn from the expert's table."""
         table = self.answer_tables[expert]
         drawn = random.choices(list(table), weights=list(table.values()), k=len(features))

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from lavis_cl.backbones.base import Generation
+from lavis_cl.backbones.features import Features
 from lavis_cl.errors import UserError
 
 EXPERT_HOOKS = ("route", "answer_as", "confidences", "write_as")
@@ -39,14 +38,14 @@ class Experts:
     def route(self, questions: Sequence[str]) -> list[int]:
         raise NotImplementedError
 
-    def answer_as(self, expert: int, features: Tensor, questions: Sequence[str]) -> list[str]:
+    def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
         raise NotImplementedError
 
     def confidences(self, questions: Sequence[str]) -> Sequence[float | None]:
         """The router's probability for the expert that `route` names."""
         return [None] * len(questions)
 
-    def write_as(self, expert: int, features: Tensor) -> list[Generation]:
+    def write_as(self, expert: int, features: Features) -> list[Generation]:
         """Has the expert write one question about each image."""
         raise UserError("this method has no experts that write questions")
 
@@ -55,10 +54,10 @@ class Experts:
         """For `export-adapter`, if there is such an adapter. `model` is the run's section of that name."""
         return None
 
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
         return self.answer_routed(self.route(questions), features, questions)
 
-    def answer_routed(self, routes: Sequence[int], features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def answer_routed(self, routes: Sequence[int], features: Features, questions: Sequence[str]) -> list[Answer]:
         """Each question goes to `answer_as` of the expert that `routes` names for it."""
         answers: dict[int, Answer] = {}
         for expert in set(routes):

@@ -90,7 +90,9 @@ class GaB(Vanilla):
 
     def loss(self, batch: Batch) -> Loss:
         questions = (self.backbone.clean_question(q).replace("?", "").replace(self.mark, "") for q in batch.questions)
-        pairs = [f"{q}{self.mark} {a}".lower() for q, a in zip(questions, batch.targets, strict=True)]
+        pairs = [f"{q}{self.mark} {a}" for q, a in zip(questions, batch.targets, strict=True)]
+        if self.backbone.settings.question_cleaning != "none":
+            pairs = [pair.lower() for pair in pairs]
         with self.using(self.generator()):
             written = self.backbone.decode(self._look(batch), pairs)
         start = TokenLogits(*(part[:, :PAIR_TOKENS] for part in (written.logits, written.targets, written.mask)))

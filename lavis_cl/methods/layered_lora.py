@@ -5,8 +5,7 @@ Each task adds an adapter that starts at zero. All are summed, in training and t
 
 from collections.abc import Sequence
 
-from torch import Tensor
-
+from lavis_cl.backbones.features import Features
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Loss, Method, TaskData
 from lavis_cl.methods.registry import register_method
@@ -29,5 +28,5 @@ class LayeredLora(Method):
     def loss(self, batch: Batch) -> Loss:
         return Loss(answer=self.answer_loss(self.layers, batch))
 
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
         return [Answer(text) for text in self.answer_with(self.layers, features, questions)]

@@ -127,7 +127,9 @@ class MaDQ(MaDQStar):
         return loss + Loss(mcd=self.settings.mcd_weight * kl_divergence(taught, logits).mean())
 
     def _match(self, head: str, pairs: list[Encoded]) -> Tensor:
-        return self.heads[head](torch.cat([encoded.pooled() for encoded in pairs])).float()
+        """Each head has the name of its adapter."""
+        with self.using(head):
+            return self.heads[head](torch.cat([self.backbone.summarize(encoded).whole for encoded in pairs])).float()
 
     def export_state(self) -> dict[str, Any]:
         return super().export_state() | {"trained_heads": sorted(self.trained_heads)}

@@ -1,11 +1,13 @@
 """MoE-Adapters (Yu et al., CVPR 2024), as UCo-VQA runs it: one router for all tasks, and no task label.
 
 Bottleneck adapters stand beside each feed-forward module. A router reads the block's first token, and mixes the top k.
+Where the blocks are causal, that token is the same for every sample, and the routers read the bare model's summary.
 """
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -13,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.features import Features
 from lavis_cl.config.roles import ADAPTERS, TRAINING
 from lavis_cl.config.settings import FRACTION, POSITIVE, require
 from lavis_cl.datasets.records import Record
@@ -61,9 +64,11 @@ class _Block(nn.Module):
         top, self.chosen = logits.topk(self.settings.top_k)
         return torch.zeros_like(logits).scatter(1, self.chosen, top.softmax(1))
 
-    def forward(self, states: Tensor) -> Tensor:
+    def forward(self, states: Tensor, gates: Tensor | None = None) -> Tensor:
         """sum_i gate_i * scale * Up_i(dropout(ReLU(Down_i(x)))), with all experts in one product."""
-        gates, downs, ups = self.gates(states[:, 0]), [e.down for e in self.experts], [e.up for e in self.experts]
+        # A sample's beams have a row each.
+        gates = self.gates(states[:, 0]) if gates is None else gates.repeat_interleave(len(states) // len(gates), dim=0)
+        downs, ups = [expert.down for expert in self.experts], [expert.up for expert in self.experts]
         hidden = F.linear(states, torch.cat([d.weight for d in downs]), torch.cat([d.bias for d in downs])).relu()
         hidden = F.dropout(hidden, self.settings.dropout, self.training)
         hidden = hidden * gates.repeat_interleave(self.settings.width, dim=1)[:, None]
@@ -78,7 +83,7 @@ class MoEAdapters(Method):
 
     def __init__(self, backbone: Backbone, settings: MoEAdaptersSettings) -> None:
         super().__init__(backbone, settings)
-        self.places = backbone.feed_forward_layers()
+        self.places, self.shared = backbone.feed_forward_layers(), self.add_shared_copies()
         self.blocks: Any = nn.ModuleList(_Block(backbone.layer_sizes(first)[0], settings) for first, _ in self.places)
         self.usage = torch.zeros(len(self.blocks), settings.experts, dtype=torch.long)  # within the current task
 
@@ -90,8 +95,8 @@ class MoEAdapters(Method):
         return task.records
 
     def loss(self, batch: Batch) -> Loss:
-        with self._adapted():
-            answer = self.answer_loss(None, batch)
+        with self._adapted(batch.features, batch.questions):
+            answer = self.answer_loss(self.shared, batch)
         return Loss([torch.stack([block.chosen for block in self.blocks]).flatten(1).cpu()], answer=answer)
 
     def after_step(self, step: Step) -> None:
@@ -102,9 +107,9 @@ class MoEAdapters(Method):
             block.frozen[counts.topk(self.settings.freeze_top).indices] = True
         return {"expert_usage": self.usage.tolist()}
 
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
-        with self._adapted():
-            return [Answer(text) for text in self.answer_with(None, features, questions)]
+    def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
+        with self._adapted(features, questions):
+            return [Answer(text) for text in self.answer_with(self.shared, features, questions)]
 
     def export_state(self) -> dict[str, Any]:
         return {"usage": self.usage}
@@ -112,5 +117,11 @@ class MoEAdapters(Method):
     def restore_state(self, state: dict[str, Any]) -> None:
         self.usage = state["usage"]
 
-    def _adapted(self) -> AbstractContextManager[None]:
-        return self.backbone.parallel_adapters(dict(zip(self.places, self.blocks, strict=True)))
+    def _adapted(self, features: Features, questions: Sequence[str]) -> AbstractContextManager[None]:
+        branches = list(self.blocks)
+        if self.backbone.blocks_are_causal:
+            with torch.no_grad():
+                summary = self.backbone.summarize(self.backbone.encode_questions(features, questions)).whole
+            normed = F.layer_norm(summary, summary.shape[1:])
+            branches = [partial(block, gates=block.gates(normed)) for block in self.blocks]
+        return self.backbone.parallel_adapters(dict(zip(self.places, branches, strict=True)))

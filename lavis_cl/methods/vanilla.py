@@ -6,8 +6,7 @@ Most baselines are this with a term added to the loss.
 from collections.abc import Sequence
 from typing import ClassVar
 
-from torch import Tensor
-
+from lavis_cl.backbones.features import Features
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Answer, Batch, Loss, Method, TaskData
 from lavis_cl.methods.registry import register_method
@@ -36,5 +35,5 @@ class Vanilla(Method):
     def loss(self, batch: Batch) -> Loss:
         return Loss(answer=self.answer_loss(ADAPTER, batch))
 
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
         return [Answer(text) for text in self.answer_with(self.answers_with, features, questions)]

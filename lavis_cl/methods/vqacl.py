@@ -1,7 +1,7 @@
 """The method of VQACL (Zhang et al., CVPR 2023): replay, with prototypes as sample-invariant features.
 
 A table holds a prototype of the encoded question states per task, and one of the visual states per object category. The
-nearest of each is appended to the encoded states, in training and in testing, and is found without any label.
+nearest of each is given to the decoder too, in training and in testing, and is found without any label.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lavis_cl.backbones.base import Backbone, Encoded
+from lavis_cl.backbones.features import Features
 from lavis_cl.config.roles import TRAINING
 from lavis_cl.config.settings import FRACTION
 from lavis_cl.methods.base import Answer, Batch, Loss, Step, TaskData
@@ -62,13 +63,14 @@ class VQACL(Replay):
         """Retrieves from tables that this batch has updated. `after_step` makes that last, for all ranks' batches."""
         with self.using(ADAPTER):
             encoded = self.backbone.encode_questions(batch.features, batch.questions)
+            means = self._means(encoded)
             # Copies, since pickling a row for the other ranks would send its whole batch.
-            questions, visuals = ([] if p is None else [row.clone() for row in p.cpu()] for p in _pooled(encoded))
+            questions, visuals = ([] if p is None else [row.clone() for row in p.cpu()] for p in means)
             seen = [
                 _Seen(self.tasks.index(r.task), questions[row], r.category, visuals[row] if visuals else None)
                 for row, r in enumerate(batch.records)
             ]
-            predicted = self.backbone.decode(_with_prototypes(encoded, self._updated(seen)), batch.targets)
+            predicted = self.backbone.decode(self._with_prototypes(encoded, means, self._updated(seen)), batch.targets)
         return Loss(seen, answer=batch.cross_entropy(predicted).mean())
 
     def replay_loss(self, batch: Batch) -> Loss:
@@ -84,11 +86,25 @@ class VQACL(Replay):
         self.share_out(task)
         return {}
 
-    def answer(self, features: Tensor, questions: Sequence[str]) -> list[Answer]:
+    def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
         with self.using(ADAPTER):
             encoded = self.backbone.encode_questions(features, questions)
-            texts = self.answer_from(_with_prototypes(encoded, (self.question_prototypes, self.visual_prototypes)))
+            tables = self.question_prototypes, self.visual_prototypes
+            texts = self.answer_from(self._with_prototypes(encoded, self._means(encoded), tables))
         return [Answer(text) for text in texts]
+
+    @torch.no_grad()
+    def _means(self, encoded: Encoded) -> tuple[Tensor, Tensor | None]:
+        """Of the question's states and of the visual ones. BLIP has none of the latter."""
+        summary = self.backbone.summarize(encoded)
+        return summary.question, summary.image
+
+    def _with_prototypes(self, encoded: Encoded, means: Sequence[Tensor | None], tables: Tables) -> Encoded:
+        for mean, table in zip(means, tables, strict=True):
+            if mean is not None and len(known := table[table.any(1)]):
+                nearest = F.cosine_similarity(mean.tanh()[:, None], known.tanh()[None], dim=-1).argmax(1)
+                encoded = self.backbone.extend(encoded, known[nearest])
+        return encoded
 
     def _updated(self, seen: Sequence[_Seen]) -> Tables:
         """Only the classes in `seen` move. The released code lets the others decay to zero."""
@@ -104,18 +120,3 @@ class VQACL(Replay):
 
 def _move(prototype: Tensor, states: list[Tensor], keep: float) -> None:
     prototype.lerp_(torch.stack(states).mean(0).to(prototype), 1 - keep if prototype.any() else 1.0)
-
-
-def _pooled(encoded: Encoded) -> tuple[Tensor, Any]:
-    """The means of the question's states and of the visual ones. BLIP has none of the latter, which gives `None`."""
-    split = encoded.visual_positions
-    return encoded.pooled(split).detach(), encoded.pooled(0, split).detach() if split else None
-
-
-def _with_prototypes(encoded: Encoded, tables: Tables) -> Encoded:
-    states, mask = encoded.states, encoded.mask
-    for pooled, table in zip(_pooled(encoded), tables, strict=True):
-        if pooled is not None and len(known := table[table.any(1)]):
-            nearest = F.cosine_similarity(pooled.tanh()[:, None], known.tanh()[None], dim=-1).argmax(1)
-            states, mask = torch.cat([states, known[nearest, None].to(states)], dim=1), F.pad(mask, (0, 1), value=1)
-    return Encoded(states, mask, encoded.visual_positions)

@@ -1,6 +1,6 @@
 """VS: continual visual search with backward-consistent features (Wan et al., CVPR 2022), adapted to VQA.
 
-With u the unit-length mean of the encoded states and u' the same under the previous task's adapter:
+With u the unit-length summary of image and question, and u' the same under the previous task's adapter:
 
     L = CE(current and replayed) + alpha * L_m + beta * L_d
     L_m = mean max(0, |u_i - u'_i| - |u_i - u'_j| + margin), j the nearest item of the batch with another answer
@@ -56,7 +56,7 @@ class VS(Replay):
         with self.using(ADAPTER):
             encoded = self.backbone.encode_questions(both.features, both.questions)
             answer = both.cross_entropy(self.backbone.decode(encoded, both.targets)).mean()
-        now = _unit(encoded)
+            now = self._unit(encoded)
         centres = torch.stack([self.get_buffer(f"centre_{self.tasks.index(record.task)}") for record in old.records])
         return Loss(
             answer=answer,
@@ -73,7 +73,7 @@ class VS(Replay):
 
     def _features(self, adapter: str, batch: Batch) -> Tensor:
         with self.using(adapter):
-            return _unit(self.backbone.encode_questions(batch.features, batch.questions))
+            return self._unit(self.backbone.encode_questions(batch.features, batch.questions))
 
     def _neighbour_loss(self, now: Tensor, before: Tensor, answers: list[str]) -> Tensor:
         # The faster form, by a matrix product, loses distances near zero to rounding.
@@ -83,6 +83,5 @@ class VS(Replay):
         hinges = F.relu(distances.diagonal() - nearest + self.settings.margin)  # 0 where no answer differs
         return hinges.sum() / differ.any(1).sum().clamp(min=1)
 
-
-def _unit(encoded: Encoded) -> Tensor:
-    return F.normalize(encoded.pooled(), dim=1)
+    def _unit(self, encoded: Encoded) -> Tensor:
+        return F.normalize(self.backbone.summarize(encoded).whole, dim=1)

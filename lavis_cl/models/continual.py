@@ -3,17 +3,20 @@
 import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from omegaconf import OmegaConf
+from PIL import Image
 from torch import Tensor, nn
 
+from lavis_cl.backbones.features import Features, OfOneImage, converted, stack, unstack
 from lavis_cl.config.settings import as_dict, literal
 from lavis_cl.config.user_code import file_sha256
+from lavis_cl.datasets.processors import build_processor
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Answer, Batch
 from lavis_cl.methods.experts import as_experts
@@ -81,13 +84,25 @@ class ContinualModel(nn.Module):
             loss = self.method.updates()[update](batch)
         return {"loss": loss.total, "terms": {name: t.detach() for name, t in loss.terms.items()}, "notes": loss.notes}
 
-    @torch.no_grad()
-    def encode_images(self, pixels: Tensor) -> Tensor:
-        with self.autocast():
-            return self.backbone.encode_images(pixels.to(self.device)).to(self.dtype)
+    def image_processor(self, section: Mapping[str, Any]) -> Callable[[Image.Image], OfOneImage]:
+        """The backbone's own, or else the one that the section names."""
+        return self.backbone.own_processor or build_processor(section)
+
+    def encode_images(self, pixels: Any) -> Features:
+        """From a batch of what `image_processor` gives, as a list or as one tensor."""
+        return stack(self.encode_each(pixels))
 
     @torch.no_grad()
-    def answer(self, features: Tensor, questions: Sequence[str], expert: int | None = None) -> list[Answer]:
+    def encode_each(self, pixels: Any) -> list[OfOneImage]:
+        with self.autocast():
+            features = self.backbone.encode_images(stack([*map(self.on_device, pixels)]))
+        return [converted(one, lambda t: t.to(self.dtype) if t.is_floating_point() else t) for one in unstack(features)]
+
+    def on_device(self, image: OfOneImage) -> OfOneImage:
+        return converted(image, lambda tensor: tensor.to(self.device))
+
+    @torch.no_grad()
+    def answer(self, features: Features, questions: Sequence[str], expert: int | None = None) -> list[Answer]:
         """The method's answers, or one expert's. Before the first task, they are the bare backbone's."""
         with self.autocast():
             if expert is not None:

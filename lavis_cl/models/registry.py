@@ -11,7 +11,7 @@ import yaml
 
 from lavis_cl.backbones.base import Backbone
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.stack import HAS_LAVIS, needs_lavis
+from lavis_cl.stack import HAS_LAVIS, needs_current, needs_lavis
 
 B = TypeVar("B", bound=type[Backbone])
 
@@ -25,6 +25,8 @@ class Architecture:
     model_types: dict[str, str]  # each one's defaults, as YAML text
 
     def defaults(self, model_type: object) -> str:
+        if model_type is None and "default" in self.model_types:
+            model_type = "default"
         if str(model_type) not in self.model_types:
             raise unknown("model type", model_type, self.model_types)
         return self.model_types[str(model_type)]
@@ -62,10 +64,8 @@ def architectures() -> dict[str, Architecture]:
 def find_architecture(arch: object) -> Architecture:
     if str(arch) in (known := architectures()):
         return known[str(arch)]
-    if not HAS_LAVIS and arch in {
-        yaml.safe_load(file.read_bytes())["model"]["arch"] for file in CONFIGS.glob("*_*.yaml")
-    }:
-        raise needs_lavis(f"model.arch={arch}")
+    if str(arch) in {yaml.safe_load(file.read_bytes())["model"]["arch"] for file in CONFIGS.glob("*_*.yaml")}:
+        raise (needs_current if HAS_LAVIS else needs_lavis)(f"model.arch={arch}")
     raise UserError(f"{unknown('model.arch', arch, known)} (a backbone of your own needs model.backbone_file)")
 
 

@@ -9,7 +9,7 @@ from lavis_cl.backbones.weights import check_exists
 from lavis_cl.config.roles import ADAPTERS, BINDING, RECORDED, SCORING, Role, declared_role, declared_roles, role_of
 from lavis_cl.config.run import RunSettings
 from lavis_cl.config.settings import differences, parse_settings, with_defaults
-from lavis_cl.config.user_code import CODE_KEYS, import_file
+from lavis_cl.config.user_code import CODE_KEYS, NEVER_STORED, import_file
 from lavis_cl.datasets.registry import BUILDERS
 from lavis_cl.errors import UserError
 from lavis_cl.methods import DEFAULT_METHOD
@@ -34,9 +34,10 @@ class ModelSettings:
     method: Any
 
     def as_section(self) -> dict[str, Any]:
-        """With every default, and without the `CODE_KEYS`: no stored file may name code to run."""
+        """With every default, and without the keys that are `NEVER_STORED`."""
+        backbone = {key: value for key, value in asdict(self.backbone).items() if key not in NEVER_STORED}
         method = {"name": self.method_name, **asdict(self.method)}
-        return {"arch": self.arch, "model_type": self.model_type, **asdict(self.backbone), "method": method}
+        return {"arch": self.arch, "model_type": self.model_type, **backbone, "method": method}
 
     @property
     def weight_sources(self) -> dict[str, str]:
@@ -56,7 +57,8 @@ class ModelSettings:
     def filled(self, stored: dict[str, Any]) -> dict[str, Any]:
         """A stored section, with the keys that were added since."""
         method = with_defaults(self.method_class.Settings, stored["method"])
-        return with_defaults(self.backbone_class.Settings, stored) | {"method": method}
+        filled = with_defaults(self.backbone_class.Settings, stored) | {"method": method}
+        return {key: value for key, value in filled.items() if key not in NEVER_STORED}
 
     def check_fits(self, checkpoint: Checkpoint) -> None:
         """Refuses settings under which the stored tensors would load, and then mean something else."""
@@ -72,16 +74,21 @@ class ModelSettings:
             raise UserError(f"{checkpoint.folder} was trained with other settings: {'; '.join(refused)}")
 
 
+def parse_backbone(section: dict[str, Any]) -> BackboneSettings:
+    backbone_class = find_architecture(section.get("arch")).backbone
+    settings = parse_settings(backbone_class.Settings, section, "model", other_keys=_OWN_KEYS)
+    for key, source in backbone_class.weight_sources(settings).items():
+        check_exists(key, source)
+    return settings
+
+
 def parse_model(section: dict[str, Any]) -> ModelSettings:
     """Checks the section and its local files, and loads no weights."""
     method = section.get("method", {})
     if not isinstance(method, dict):
         raise UserError(f"model.method is a section; write model.method.name={method}")
     method = {"name": DEFAULT_METHOD} | method
-    backbone_class = find_architecture(section.get("arch")).backbone
-    backbone = parse_settings(backbone_class.Settings, section, "model", other_keys=_OWN_KEYS)
-    for key, source in backbone_class.weight_sources(backbone).items():
-        check_exists(key, source)
+    backbone_class, backbone = find_architecture(section.get("arch")).backbone, parse_backbone(section)
     import_file("method_file", section.get("method_file"))
     arch, model_type = section["arch"], section["model_type"]
     return ModelSettings(arch, model_type, backbone_class, backbone, method["name"], *parse_method(method))

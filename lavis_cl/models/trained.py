@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 from omegaconf import DictConfig
 from PIL import Image
-from torch import Tensor
 
+from lavis_cl.backbones.features import Features
 from lavis_cl.config.paths import user_path
 from lavis_cl.config.project_file import naming_keys, read_options, refuse_options
 from lavis_cl.config.run import RunSettings
 from lavis_cl.config.settings import as_dict, literal, parse_settings
 from lavis_cl.datasets.images import as_seen, check_image_file, decode_image
-from lavis_cl.datasets.processors import build_processor, scoring_processor
+from lavis_cl.datasets.processors import scoring_processor
 from lavis_cl.datasets.readers.own import as_typed
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods.experts import as_experts
@@ -53,7 +53,7 @@ class TrainedModel:
         device = choose_device(self._run.device)
         dtype = choose_dtype(self._run.precision, device)
         self._model = ContinualModel.from_checkpoint(checkpoint, chosen.get("model", {}), device, dtype)
-        self._transform, self._styles = build_processor(scoring_processor(checkpoint)), checkpoint.styles
+        self._transform, self._styles = self._model.image_processor(scoring_processor(checkpoint)), checkpoint.styles
         self.tasks: list[str] = checkpoint.tasks
 
     def ask(self, image: Picture, question: str) -> Reply:
@@ -83,7 +83,7 @@ class TrainedModel:
         features, written = self._features([image]), []
         with torch.no_grad(), self._model.autocast(), seeded(self._run.seed, "write", device=self._model.device):
             for _ in range(count):
-                rows = features.expand(_TRIES_PER_QUESTION, *features.shape[1:])
+                rows = features[[0] * _TRIES_PER_QUESTION]
                 written += as_experts(self._model.method).write_as(self.tasks.index(expert), rows)
         candidates, _ = well_formed([""] * len(written), written)
         return [candidate.question for candidate in candidates[:count]]
@@ -97,11 +97,11 @@ class TrainedModel:
             )
         return question
 
-    def _features(self, images: Sequence[Picture]) -> Tensor:
+    def _features(self, images: Sequence[Picture]) -> Features:
         """An image that comes several times is encoded once."""
         keys = [id(image) if isinstance(image, Image.Image) else image for image in images]
         distinct = dict(zip(keys, images, strict=True))
-        features = self._model.encode_images(torch.stack([self._transform(_open(i)) for i in distinct.values()]))
+        features = self._model.encode_images([self._transform(_open(image)) for image in distinct.values()])
         return features[[list(distinct).index(key) for key in keys]]
 
 

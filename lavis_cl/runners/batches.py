@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from lavis_cl.backbones.base import BackboneSettings
+from lavis_cl.backbones.features import Features, OfOneImage, stack
 from lavis_cl.config.roles import BINDING, role_of
 from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.images import decode_image
-from lavis_cl.datasets.processors import RESIZE, build_processor
+from lavis_cl.datasets.processors import OWN, RESIZE
 from lavis_cl.datasets.records import ImageFile, Record, Sample
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
@@ -30,7 +30,7 @@ from lavis_cl.storage.journal import Journal
 
 T = TypeVar("T")
 Images = Mapping[str, ImageFile]
-_Read = tuple[dict[str, Tensor], dict[str, Tensor]] | UserError
+_Read = tuple[dict[str, OfOneImage], dict[str, OfOneImage]] | UserError
 ROUND_BATCHES = 64  # per rank, between two entries of a journal
 
 
@@ -40,6 +40,8 @@ def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
 
 def _image_settings(model: ContinualModel) -> dict[str, Any]:
     """The backbone's own keys that bind a checkpoint, since any of them may shape the features."""
+    if processor := model.backbone.own_processor:  # which knows better
+        return processor.describe()
     section, roles = asdict(model.settings.backbone), model.settings.roles
     own = section.keys() - {field.name for field in fields(BackboneSettings)}
     return {key: section[key] for key in own if role_of(f"model.{key}", roles) == BINDING}
@@ -64,19 +66,26 @@ class _Reading(Dataset[Any]):
                 continue
             try:
                 with seeded(self.seed, index, name):  # so that augmentation does not depend on the workers
-                    pixels[name] = self.transform(decode_image(self.images[name].read(), name))
+                    pixels[name] = self._process(name)
             except UserError as error:
                 return error  # raised in a worker, it would arrive wrapped in a traceback
         return features, pixels
+
+    def _process(self, name: str) -> OfOneImage:
+        image = decode_image(self.images[name].read(), name)
+        try:
+            return self.transform(image)
+        except ValueError as error:  # Qwen-VL's refuses a very long and thin image
+            raise UserError(f"the model's processor cannot take the image {name}: {error}") from None
 
 
 class BatchSource:
     def __init__(self, model: ContinualModel, processor: dict[str, Any], cache_dir: Path, run: RunSettings) -> None:
         self._model = model
         self._run = run
-        self._transform = build_processor(processor)
+        self._transform = model.image_processor(processor)
         self._cache = None
-        is_fixed = processor["name"] == RESIZE and not model.backbone.features_are_pixels
+        is_fixed = processor["name"] in (RESIZE, OWN) and not model.backbone.features_are_pixels
         if is_fixed and run.feature_cache_gb > 0:
             origin: dict[str, object] = {
                 "weights": model.backbone.fingerprint,
@@ -149,20 +158,20 @@ class BatchSource:
         seed_everything(seed, "done")
         return [value for values in done for value in values]
 
-    def _features(self, images: Images, records: Sequence[Record], item: _Read) -> Tensor:
+    def _features(self, images: Images, records: Sequence[Record], item: _Read) -> Features:
         if isinstance(item, UserError):
             raise item
-        features = item[0] | self._encode(images, item[1])
-        return torch.stack([features[record.image].to(self._model.device) for record in records])
+        features = {name: self._model.on_device(one) for name, one in (item[0] | self._encode(images, item[1])).items()}
+        return stack([features[record.image] for record in records])
 
-    def _encode(self, images: Images, pixels: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _encode(self, images: Images, pixels: dict[str, OfOneImage]) -> dict[str, OfOneImage]:
         features = {}
         if self._cache:  # workers read ahead, so some have been encoded since
             features = {name: f for name in pixels if (f := self._cache.get(images[name].sha256)) is not None}
         # On a CPU, one at a time costs little and gives the same bits whichever run fills the cache.
         size = 1 if self._model.device.type == "cpu" else self._run.batch_size_eval
         for names in chunks([name for name in pixels if name not in features], size):
-            encoded = self._model.encode_images(torch.stack([pixels[name] for name in names]))
+            encoded = self._model.encode_each([pixels[name] for name in names])
             for name, value in zip(names, encoded, strict=True):
                 features[name] = value
                 if self._cache:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lavis_cl.config.run import RunSettings
+from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import get_world_size
@@ -52,11 +53,15 @@ class Objective:
 
 
 def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.AdamW:
-    """As in LAVIS, weight decay acts on matrices only."""
+    """As in LAVIS, weight decay acts on matrices only. A copy of a whole module has its own rate."""
+    own_rates = model.backbone.adapters.rate_scales
     groups = [
-        {"params": chosen, "lr_scale": scale, "weight_decay": run.weight_decay if matrices else 0.0}
+        {"params": chosen, "lr_scale": scale * own, "weight_decay": run.weight_decay if matrices else 0.0}
         for parameters, scale in model.method.parameter_groups()
+        for own in dict.fromkeys([1.0, *own_rates.values()])
         for matrices in (True, False)
-        if (chosen := [p for p in parameters if (p.ndim > 1) == matrices])
+        if (chosen := [p for p in parameters if (p.ndim > 1) == matrices and own_rates.get(p, 1.0) == own])
     ]
+    if model.backbone.adapters.copied and not any(p in own_rates for group in groups for p in group["params"]):
+        raise UserError("the projector trains as part of an adapter, and this method trains none")
     return torch.optim.AdamW(groups, lr=run.init_lr, betas=(0.9, run.beta2), fused=True)

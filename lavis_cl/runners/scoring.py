@@ -65,6 +65,14 @@ def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
     return shuffled
 
 
+def _batching_order(records: Sequence[Record], by_image: bool) -> list[tuple[int, str]]:
+    """Keys to sort by. Questions of like length need little padding, and those about one image may share its work."""
+    if not by_image:
+        return [(len(record.question), "") for record in records]
+    longest = {r.image: len(r.question) for r in sorted(records, key=lambda r: len(r.question))}
+    return [(longest[record.image], record.image) for record in records]
+
+
 class Scoring:
     def __init__(
         self,
@@ -151,8 +159,10 @@ class Scoring:
         found = [known.get((record.task, record.id, name)) for record, name in zip(records, experts, strict=True)]
         reused = {row: prediction for row, prediction in enumerate(found) if prediction}
 
+        places = _batching_order(records, by_image=self._model.backbone.shares_images)
+
         def ask(rows: list[int]) -> dict[int, Prediction]:
-            rows.sort(key=lambda row: (experts[row] or "", len(records[row].question)))  # whole batches, little padding
+            rows.sort(key=lambda row: (experts[row] or "", places[row]))  # whole batches
             step = partial(predict, self._model, expert=expert)
             answered = self._source.map(step, images, [records[row] for row in rows], stage, self._journal)
             return dict(zip(rows, answered, strict=True))

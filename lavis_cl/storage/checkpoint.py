@@ -12,7 +12,7 @@ from torch import Tensor
 from lavis_cl.config.paths import no_checkpoint, user_path
 from lavis_cl.config.roles import FREE, role_of
 from lavis_cl.config.settings import differences, flattened
-from lavis_cl.config.user_code import CODE_KEYS
+from lavis_cl.config.user_code import NEVER_STORED
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.disjoint import Styles
 from lavis_cl.storage.files import read_checksummed
@@ -101,7 +101,7 @@ class Checkpoint(SavedState[CheckpointMetadata]):
 
     def project(self) -> dict[str, Any]:
         """The sections of the project file that it was trained with, less anything that would run code."""
-        model = {key: value for key, value in self.metadata.model.items() if key not in CODE_KEYS}
+        model = {key: value for key, value in self.metadata.model.items() if key not in NEVER_STORED}
         config = self.metadata.run.config
         return {"model": model, "datasets": config["datasets"], "run": config["run"] | {"device": "auto"}}
 

@@ -31,7 +31,7 @@ class FeatureCache:
         self._room = (budget_gb * 10**9 - used) / get_world_size()
         self._full = False
 
-    def get(self, image_sha256: str) -> Tensor | None:
+    def get(self, image_sha256: str) -> Tensor | dict[str, Tensor] | None:
         path = self._path(image_sha256)
         try:
             entry = path.read_bytes()
@@ -40,12 +40,13 @@ class FeatureCache:
         if entry[-4:] != _checksum(image_sha256, data := entry[:-4]):
             logger.warning("%s is damaged; its image is encoded again.", path)
             return None
-        return load(data)["features"]
+        tensors = load(data)
+        return tensors.get("features", tensors)
 
-    def put(self, image_sha256: str, features: Tensor) -> None:
+    def put(self, image_sha256: str, features: Tensor | dict[str, Tensor]) -> None:
         if self._full:
             return
-        data = tensor_bytes({"features": features})
+        data = tensor_bytes(features if isinstance(features, dict) else {"features": features})
         entry = data + _checksum(image_sha256, data)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)

@@ -5,8 +5,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torchvision.transforms.functional import to_pil_image
 
 from lavis_cl.backbones.base import Decoding
+from lavis_cl.backbones.features import converted, stack, unstack
 from lavis_cl.errors import UserError
 from lavis_cl.stack import HAS_LAVIS
 from tests.small_models import build
@@ -17,9 +19,20 @@ QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is t
 ANSWERS = ["a long answer", "red", "no", "2"]
 
 
-@pytest.fixture(params=["small_blip2", "small_opt", *(["small_blip", "small_albef"] if HAS_LAVIS else [])])
-def section(request):
-    return request.getfixturevalue(request.param)[1]
+OF_THIS_STACK = ["small_blip", "small_albef"] if HAS_LAVIS else ["llava", "idefics3", "qwen2_5_vl", "qwen3_vl"]
+
+
+@pytest.fixture(params=["small_blip2", "small_opt", *OF_THIS_STACK])
+def section(request, small_vlm):
+    return request.getfixturevalue(request.param)[1] if request.param.startswith("small") else small_vlm(request.param)
+
+
+def random_features(model):
+    """Where the model takes images of any size, they differ in size, and one comes twice."""
+    if (processor := model.backbone.own_processor) is None:
+        return model.encode_images(torch.randn(4, 3, 32, 32))
+    images = (to_pil_image(torch.rand(3, *size)) for size in [(32, 32), (24, 90), (120, 50)])
+    return model.encode_images([*map(processor, images)])[[0, 1, 2, 1]]
 
 
 @pytest.fixture
@@ -29,7 +42,7 @@ def model(section):
 
 @pytest.fixture
 def features(model):
-    return model.encode_images(torch.randn(4, 3, 32, 32))
+    return random_features(model)
 
 
 def logits(backbone, features):
@@ -96,7 +109,11 @@ def test_using_an_adapter_neither_unfreezes_it_nor_gives_it_dropout(section, fea
 
 def test_cross_attention_and_the_image_encoder_take_no_adapter(model):
     layers = model.backbone.adapter_layers()
-    assert layers and not [name for name in layers if re.search("crossattention|visual_encoder|vision_model", name)]
+    assert layers and not [name for name in layers if re.search("crossattention|visual_encoder|vision_|visual", name)]
+
+
+def narrowed(tensor):
+    return tensor.bfloat16() if tensor.is_floating_point() else tensor
 
 
 def test_bf16_keeps_adapters_in_fp32_and_stays_close(section, model, features):
@@ -105,10 +122,10 @@ def test_bf16_keeps_adapters_in_fp32_and_stays_close(section, model, features):
     assert {tensor.dtype for tensor in half.learned_tensors().values()} == {torch.float32}
     assert half.backbone.fingerprint == model.backbone.fingerprint
     with half.autocast():
-        output = logits(half.backbone, features.bfloat16())
+        output = logits(half.backbone, stack([converted(one, narrowed) for one in unstack(features)]))
     assert output.dtype == torch.bfloat16
     assert (output - logits(model.backbone, features)).abs().mean() < 0.1
-    assert len(half.answer(half.encode_images(torch.randn(4, 3, 32, 32)), QUESTIONS)) == 4
+    assert len(half.answer(random_features(half), QUESTIONS)) == 4
 
 
 def test_text_that_spells_a_control_token_stays_text(model):
@@ -137,7 +154,7 @@ def test_a_failed_download_is_named(section, tmp_path, name):
 
 def test_answers_that_cannot_be_written_are_found(model):
     long = "q z " * 20
-    lost = ["猫"] if "blip2" not in model.settings.arch else []  # the other tokenizers work on bytes
+    lost = ["猫"] if model.settings.arch.startswith(("blip_", "albef")) else []  # the other tokenizers work on bytes
     assert model.backbone.unwritable({"Red", "007", "猫", long}) == [long, *lost]
 
 

@@ -1,8 +1,11 @@
 """The contract suite, over every registered method and the example of docs/extending.md."""
 
+import os
 import re
+from itertools import cycle
 
 import pytest
+import yaml
 
 from lavis_cl.config.user_code import file_sha256
 from lavis_cl.contract import ranks
@@ -29,28 +32,38 @@ SETTINGS = {
     "mas": "importance_samples=3",
     "cl_moe": "profile_samples=3",
 }
+LARGE_MODEL = "model.train_projector=true model.gradient_checkpointing=true"
 VARIANTS = {
     "dual_moe_plus-both": ("blip2", "dual_moe_plus", f"{SETTINGS['dual_moe_plus']} model.adapter_placement=both"),
     "er-reservoir": ("blip", "er", "reservoir=true separate_updates=true run.target_rule=sampled_weighted"),
     "gab-classifier": ("blip", "gab", "balancing=classifier pair_decoding.max_new_tokens=12"),
     "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),
+    "dual_moe_plus-projector": ("qwen3_vl", "dual_moe_plus", f"{SETTINGS['dual_moe_plus']} {LARGE_MODEL}"),
     "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2 scale=1"),
 }
-BACKBONES = ("blip2", "blip") if HAS_LAVIS else ("blip2",)
+BACKBONES = ("blip2", "blip") if HAS_LAVIS else ("blip2", "llava", "idefics3", "qwen2_5_vl", "qwen3_vl")
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
-CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for name in OURS for b in BACKBONES}
-if HAS_LAVIS:  # For time, each baseline runs once: on BLIP here, as itself or a variant, and on BLIP-2 without LAVIS.
-    VARIED = {(b, name) for b, name, _ in VARIANTS.values() if b == "blip"}
-    BASELINES = {("blip2", name) for name in OURS if name not in ("dual_moe", "madq", "vanilla")}
-    CASES = {key: case for key, case in CASES.items() if case[:2] not in VARIED | BASELINES}
-CASES |= {key: case for key, case in VARIANTS.items() if case[0] in BACKBONES}
-CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES}
+VARIANTS = {key: case for key, case in VARIANTS.items() if case[0] in BACKBONES}
+if "LAVIS_CL_ALL_PAIRS" in os.environ:
+    PAIRS = {(b, name) for name in OURS for b in BACKBONES}
+elif HAS_LAVIS:  # For time, each baseline runs once on each stack: here on BLIP, as itself or as a variant.
+    PAIRS = {("blip", name) for name in OURS} - {case[:2] for case in VARIANTS.values()}
+    PAIRS |= {("blip2", name) for name in ("dual_moe", "madq", "vanilla")}
+else:
+    PAIRS = {*zip(cycle(BACKBONES[1:]), OURS), *(("blip2", name) for name in ("dual_moe", "er", "vqacl"))}
+CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for b, name in sorted(PAIRS)} | VARIANTS
+CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES[:2]}
 
 
 @pytest.fixture(scope="module")
-def make_case(tmp_path_factory):
+def make_case(tmp_path_factory, small_vlm):
     folder = tmp_path_factory.mktemp("contract")
     projects = write_projects(folder)
+    for family in BACKBONES[2:]:
+        project = yaml.safe_load(projects["llava"].read_text())
+        project["model"] |= small_vlm(family)
+        projects[family] = folder / f"{family}.yaml"
+        projects[family].write_text(yaml.safe_dump(project))
     example = folder / "example.py"
     example.write_text(re.search(r"```python\n(.*?)```", (CHECKOUT / "docs/extending.md").read_text(), re.S)[1])
 

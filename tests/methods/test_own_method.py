@@ -7,7 +7,6 @@ from lavis_cl.contract.checks import Broken, Case
 from lavis_cl.contract.fixtures import write_projects
 from lavis_cl.errors import UserError
 from lavis_cl.runners import driver
-from lavis_cl.stack import HAS_LAVIS
 from tests.tiny_runs import config, results, train
 
 pytestmark = pytest.mark.slow
@@ -85,9 +84,8 @@ def test_check_method_reports_state_that_differs_between_ranks(tmp_path, capsys)
     assert main(["check-method", "diverging", "--options", write(tmp_path, "diverging", DIVERGING)[0]]) == 1
     out, err = capsys.readouterr()
     failed = [line for line in out.splitlines() if line.startswith("FAILED")]
-    backbones = 2 if HAS_LAVIS else 1
-    assert len(failed) == backbones and all("different weights or state" in line for line in failed)
-    assert f"fails {backbones} of {7 * backbones} checks" in err
+    assert len(failed) == 2 and all("different weights or state" in line for line in failed)
+    assert "fails 2 of 14 checks" in err
 
 
 def test_a_run_records_its_methods_file_and_can_be_evaluated_with_it(tmp_path):

@@ -6,9 +6,10 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
-from lavis_cl.backbones.base import Encoded
+from lavis_cl.backbones.base import Encoded, Summary
 from lavis_cl.backbones.blip2.base import Blip2Backbone
 from lavis_cl.backbones.blip2.settings import OPTSettings
+from lavis_cl.backbones.decoder_only import summary_of, with_soft_token, without_gaps
 from lavis_cl.errors import UserError
 
 _START, _END = "</s>", "\n"  # of a prompt, and of what BLIP-2 writes
@@ -16,14 +17,14 @@ _START, _END = "</s>", "\n"  # of a prompt, and of what BLIP-2 writes
 
 def padded_left(encoded: Encoded) -> Encoded:
     """So that every row's text goes on from the last position."""
-    mask, order = encoded.mask.sort(dim=1, stable=True)
-    return Encoded(encoded.states.take_along_dim(order[..., None], dim=1), mask)
+    return Encoded(*without_gaps(encoded.states, encoded.mask, "left"))
 
 
 class Blip2WithOPT(Blip2Backbone):
     LANGUAGE = "opt"
     LANGUAGE_LAYERS = r"opt_model\..*\.(self_attn\.[qkv]_proj|fc[12])"
     LANGUAGE_DTYPE = torch.float16
+    settings: OPTSettings
 
     def __init__(self, settings: OPTSettings) -> None:
         super().__init__(settings)
@@ -34,8 +35,25 @@ class Blip2WithOPT(Blip2Backbone):
         self.tokenizer.padding_side = "right"
 
     def require_adapted_states(self) -> None:
-        if self.settings.adapter_placement == "language_model":
-            raise UserError("with OPT, this method needs adapters in the Q-Former; change model.adapter_placement")
+        if self.settings.adapter_placement == "language_model" and self.settings.summary == "input":
+            raise UserError(
+                "with OPT, this method needs adapters in the Q-Former; change model.adapter_placement, or set "
+                "model.summary=output"
+            )
+
+    def summarize(self, encoded: Encoded) -> Summary:
+        if self.settings.summary == "input":
+            return super().summarize(encoded)
+        outputs = self.language.model.decoder(
+            inputs_embeds=encoded.states, attention_mask=encoded.mask, use_cache=False
+        ).last_hidden_state
+        is_image = torch.arange(outputs.shape[1], device=self.device) < encoded.visual_positions
+        return summary_of(outputs, encoded.mask * is_image, encoded.mask * ~is_image)
+
+    def extend(self, encoded: Encoded, vectors: Tensor) -> Encoded:
+        if self.settings.summary == "input":
+            return super().extend(encoded, vectors)
+        return with_soft_token(encoded, vectors)
 
     def _encode(self, embeddings: Tensor, mask: Tensor) -> Tensor:
         return embeddings

@@ -56,3 +56,4 @@ class T5Settings(Blip2Settings):
 class OPTSettings(Blip2Settings):
     opt_model: Annotated[str, RECORDED] = ""
     opt_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
+    summary: Annotated[str, ADAPTERS, one_of("input", "output")] = "input"  # which of OPT's states methods pool

@@ -3,5 +3,10 @@
 from lavis_cl.backbones.base import Backbone
 from lavis_cl.backbones.transformers.blip2_opt import Blip2OPTBackbone
 from lavis_cl.backbones.transformers.blip2_t5 import Blip2T5Backbone
+from lavis_cl.backbones.transformers.vlm.backbone import VlmBackbone
 
-BACKBONES: dict[str, type[Backbone]] = {"blip2_t5": Blip2T5Backbone, "blip2_opt": Blip2OPTBackbone}
+BACKBONES: dict[str, type[Backbone]] = {
+    "blip2_t5": Blip2T5Backbone,
+    "blip2_opt": Blip2OPTBackbone,
+    "hf_vlm": VlmBackbone,
+}

@@ -1,0 +1,98 @@
+"""The same with transformers and peft alone, as their guides have it."""
+
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model, set_peft_model_state_dict
+from PIL import Image
+from safetensors.torch import load_file
+from torch.utils.data import SequentialSampler
+from transformers import AutoModelForImageTextToText, AutoProcessor, PrinterCallback, Trainer, TrainingArguments
+
+from speed_vlm_parts import workload
+from speed_vlm_parts.workload import Outcome, Workload
+
+Row = dict[str, str]
+
+
+class _InOrder(Trainer):
+    def _get_train_sampler(self, train_dataset: Any = None) -> SequentialSampler:
+        return SequentialSampler(self.train_dataset)
+
+
+class _Plain:
+    def __init__(self, work: Workload) -> None:
+        self.work = work
+        self.processor = AutoProcessor.from_pretrained(work.pretrained, **work.image_processor)
+        dtype = torch.float32 if work.precision == "fp32" else torch.bfloat16
+        base = AutoModelForImageTextToText.from_pretrained(work.pretrained, dtype=dtype)
+        layers = r".*(text_model|language_model).*\.(q|k|v|o|gate|up|down)_proj"
+        lora = LoraConfig(r=workload.RANK, lora_alpha=workload.RANK, target_modules=layers)
+        self.model = get_peft_model(base, lora).to(work.device)
+        set_peft_model_state_dict(self.model, load_file(work.first_weights))
+
+    def inputs(self, rows: list[Row], with_answers: bool) -> Any:
+        texts = []
+        for row in rows:
+            content = [{"type": "image"}, {"type": "text", "text": f"{row['question']}\n{workload.INSTRUCTION}"}]
+            text = self.processor.apply_chat_template(
+                [{"role": "user", "content": content}], add_generation_prompt=True
+            )
+            texts.append(f"{text} {row['answer']}{self.processor.tokenizer.eos_token}" if with_answers else text)
+        images = [[Image.open(self.work.folder / row["image"]).convert("RGB")] for row in rows]
+        self.processor.tokenizer.padding_side = "right" if with_answers else "left"
+        return self.processor(text=texts, images=images, padding=True, return_tensors="pt")
+
+    def collate(self, rows: list[Row]) -> Any:
+        inputs = self.inputs(rows, with_answers=True)
+        mask = inputs["attention_mask"]
+        is_answer = mask.bool() & (mask.cumsum(1) > mask.sum(1, keepdim=True) - 2)
+        return dict(inputs, labels=inputs["input_ids"].where(is_answer, -100))
+
+    def train(self, rows: list[Row]) -> list[float]:
+        """`rows` holds all epochs, in the order that our side drew."""
+        arguments = TrainingArguments(
+            output_dir=str(self.work.folder / "trainer"),
+            per_device_train_batch_size=min(workload.BATCH_SIZE, len(rows) // self.work.epochs),
+            num_train_epochs=1,
+            learning_rate=workload.RATE,
+            lr_scheduler_type="constant",
+            bf16=self.work.precision == "bf16",
+            use_cpu=self.work.device == "cpu",
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            remove_unused_columns=False,
+        )
+        trainer = _InOrder(self.model, arguments, self.collate, rows)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        trainer.save_model()
+        return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    def answer(self, rows: list[Row]) -> dict[str, str]:
+        self.model.eval()
+        rows, answers = sorted(rows, key=lambda row: len(row["question"])), {}
+        for start in range(0, len(rows), workload.EVAL_BATCH_SIZE):
+            batch = rows[start : start + workload.EVAL_BATCH_SIZE]
+            inputs = self.inputs(batch, with_answers=False).to(self.work.device)
+            ids = self.model.generate(**inputs, do_sample=False, max_new_tokens=workload.NEW_TOKENS, use_cache=True)
+            texts = self.processor.batch_decode(ids[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+            answers |= {row["id"]: text.strip() for row, text in zip(batch, texts, strict=True)}
+        return answers
+
+
+def run(work: Workload, batches: list[list[str]]) -> Outcome:
+    outcome, plain, tasks = Outcome(), _Plain(work), list(workload.TASKS)
+    with outcome.timing("total"):
+        by_id, test = {row["id"]: row for row in work.rows("train")}, work.rows("test")
+        ordered = [by_id[id] for batch in batches for id in batch]
+        for learned in range(len(tasks) + 1):
+            if learned:
+                with outcome.timing("train"):
+                    outcome.losses += plain.train([row for row in ordered if row["task"] == tasks[learned - 1]])
+            with outcome.timing("evaluation"):
+                answers = plain.answer([row for row in test if row["task"] in tasks[: learned or None]])
+            outcome.answers |= {(learned, id): text for id, text in answers.items()}
+    return outcome

@@ -1,0 +1,204 @@
+"""The backbone: a stock model, of which we call the language model, its head and, where it trains, the projector."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from lavis_cl.backbones.base import Backbone, Encoded, Summary
+from lavis_cl.backbones.decoder_only import summary_of, with_soft_token
+from lavis_cl.backbones.features import FeatureList
+from lavis_cl.backbones.search import search
+from lavis_cl.backbones.transformers.vlm.chat import Chat
+from lavis_cl.backbones.transformers.vlm.loading import Undrivable, driving, load_config, load_model, load_processor
+from lavis_cl.backbones.transformers.vlm.passes import Decoder, Prompts, as_prompts, read_whole
+from lavis_cl.backbones.transformers.vlm.prefixes import QUESTION, Prefix, Processor, run_stock
+from lavis_cl.backbones.transformers.vlm.quantization import quantized
+from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
+from lavis_cl.errors import UserError, unknown
+
+_PROJECTOR = r".*\.(multi_modal_projector|connector|visual\.merger)"
+_TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.1}  # of the logits' distance from the stock model's, to their size
+
+
+class VlmBackbone(Backbone):
+    Settings = VlmSettings
+    blocks_are_causal = True
+    shares_images = True
+    settings: VlmSettings
+    own_processor: Processor
+
+    def __init__(self, settings: VlmSettings) -> None:
+        super().__init__(settings)
+        config = load_config(settings)
+        self._driving = partial(driving, settings.pretrained, config.model_type)
+        with self._driving():
+            processor = load_processor(settings)
+            self.tokenizer, self._chat = processor.tokenizer, Chat(processor, settings.max_text_tokens)
+            self.own_processor = Processor(processor, config, settings.train_projector)
+            self._trial = self.own_processor(Image.radial_gradient("L").resize((224, 56)).convert("RGB"))
+            self.stock = load_model(settings, config)
+            self._find_layers()
+        self.end_token_id = self._chat.end_id
+        stock_ends = torch.tensor(self.stock.generation_config.eos_token_id or []).flatten().tolist()
+        self.end_token_ids = [*dict.fromkeys([self.end_token_id, *stock_ends])]
+        self.is_loaded_in_4bit = settings.load_in_4bit  # peft looks for this
+
+    def _find_layers(self) -> None:
+        """Before any adapter wraps them."""
+        names, language = {module: name for name, module in self.named_modules()}, self.stock.get_decoder()
+        self._blocks = [names[m] for m in language.modules() if isinstance(m, GradientCheckpointingLayer)]
+        inside = (module for block in self._blocks for module in self.get_submodule(block).modules())
+        self.linear_layers = [names[module] for module in inside if type(module) is nn.Linear]
+        if language is self.stock or not self.linear_layers:
+            raise Undrivable("it has no language model with linear layers")
+        kinds = {name.rpartition(".")[2] for name in self.linear_layers}
+        for kind in set(self.settings.lora_layers) - kinds:
+            raise unknown("layer in model.lora_layers", kind, kinds)
+        self._projector = next((name for name in names.values() if re.fullmatch(_PROJECTOR, name)), "")
+        if self.settings.train_projector and not self._projector:
+            raise Undrivable("its projector was not found; set model.train_projector=false")
+        # A shared prefix leaves padding between image and text, which a window or a recurrent layer would count.
+        kinds = set(getattr(language.config, "layer_types", None) or ())
+        self._can_share = kinds == {"full_attention"} if kinds else not getattr(language.config, "sliding_window", None)
+
+    @classmethod
+    def weight_sources(cls, settings: VlmSettings) -> dict[str, str]:
+        return {"pretrained": settings.pretrained}
+
+    @classmethod
+    def transformers_name(cls, name: str) -> str:
+        return name
+
+    def stored_name(self, name: str) -> str:
+        return name.removeprefix("stock.")
+
+    def adapter_layers(self) -> list[str]:
+        chosen = self.settings.lora_layers
+        return [name for name in self.linear_layers if not chosen or name.rpartition(".")[2] in chosen]
+
+    def copied_modules(self) -> dict[str, float]:
+        return {self._projector: self.settings.projector_lr_scale} if self.settings.train_projector else {}
+
+    def feed_forward_layers(self) -> list[tuple[str, str]]:
+        pairs = []
+        for block in self._blocks:
+            layers = [name for name in self.linear_layers if name.rpartition(".")[0] == f"{block}.mlp"]
+            lasts = [name for name in layers[1:] if self.layer_sizes(name)[1] == self.width]
+            if not lasts:
+                raise UserError(
+                    f"this method needs a plain feed-forward module, and {self.stored_name(block)} has none"
+                )
+            pairs.append((layers[0], lasts[-1]))
+        return pairs
+
+    @property
+    def token_embeddings(self) -> nn.Embedding:
+        return self.stock.get_input_embeddings()
+
+    def prompt(self, question: str) -> str:
+        return self.settings.whole_prompt.replace("{question}", self.clean_question(question))
+
+    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        return self._padded(self._chat.text_ids(text)[: self.settings.max_text_tokens] for text in texts)
+
+    def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+        return self._padded(map(self._chat.answer_ids, texts))
+
+    def count_cut(self, texts: Iterable[str]) -> int:
+        return sum(map(self._chat.is_cut, texts))
+
+    def _padded(self, rows: Iterable[list[int]]) -> tuple[Tensor, Tensor]:
+        ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, -1).to(self.device)
+        return ids.where(ids >= 0, self.end_token_id), (ids >= 0).long()
+
+    def encode_images(self, pixels: FeatureList) -> FeatureList:
+        return FeatureList(self._run_stock(inputs)[0] for inputs in pixels.images)
+
+    def _run_stock(self, inputs: dict[str, Tensor], to_the_end: bool = False) -> tuple[Prefix, Any]:
+        projector = self.get_submodule(self._projector) if self.settings.train_projector else None
+        with self._driving():
+            return run_stock(self.stock, inputs, self._chat, projector, to_the_end)
+
+    def encode_prompts(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
+        return self._encode(features, [*map(self._chat.cut, prompts)])
+
+    def _encode(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
+        distinct = {id(prefix): prefix for prefix in features.images}
+        by_image = {key: self._prefix_states(prefix) for key, prefix in distinct.items()}
+        rows = [by_image[id(prefix)] for prefix in features.images]
+        ids, text_mask = self._padded(map(self._chat.prompt_ids, prompts))
+        images = pad_sequence(rows, True, padding_side="left")
+        image_mask = pad_sequence([text_mask.new_ones(len(row)) for row in rows], True, padding_side="left")
+        states, mask = torch.cat([images, self._embed(ids)], dim=1), torch.cat([image_mask, text_mask], dim=1)
+        return Prompts(states, mask, images.shape[1], features.images)
+
+    def _prefix_states(self, prefix: Prefix) -> Tensor:
+        states = prefix["states"].to(self._dtype)
+        if "order" not in prefix:
+            return states
+        projected = self.adapters.call(self._projector, prefix["projector_input"])
+        return torch.cat([projected.flatten(0, -2).to(states), states])[prefix["order"]]
+
+    def _embed(self, ids: Tensor) -> Tensor:
+        return self.token_embeddings(ids).to(self._dtype)
+
+    def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
+        prompts = as_prompts(encoded)
+        states = torch.cat([prompts.states, self._embed(targets[:, :-1])], dim=1)
+        whole_mask = torch.cat([prompts.mask, mask[:, 1:]], dim=1)  # a text's last token predicts nothing
+        outputs, _ = read_whole(self.stock.get_decoder(), prompts.prefixes, states, whole_mask)
+        places = prompts.mask.sum(1, keepdim=True) - 1 + torch.arange(targets.shape[1], device=self.device) * mask
+        return self.stock.get_output_embeddings()(outputs.take_along_dim(places[..., None], dim=1))
+
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
+        start = torch.full((len(encoded.mask), 1), self._chat.image_id, device=self.device)
+        return search(self._decoder(encoded, self.end_token_ids), start, *[self.end_token_id] * 2, **options)
+
+    def _decoder(self, encoded: Encoded, end_ids: Sequence[int]) -> Decoder:
+        """A parallel adapter may treat a prefix differently for each question."""
+        return Decoder(self.stock, as_prompts(encoded), end_ids, self._can_share and not self.adapters.branches)
+
+    def summarize(self, encoded: Encoded) -> Summary:
+        prompts = as_prompts(encoded)
+        outputs, mask = read_whole(self.stock.get_decoder(), prompts.prefixes, prompts.states, prompts.mask)
+        is_image = mask.cumsum(1) <= prompts.mask[:, : prompts.visual_positions].sum(1, keepdim=True)
+        return summary_of(outputs, mask * is_image, mask * ~is_image)
+
+    def extend(self, encoded: Encoded, vectors: Tensor) -> Encoded:
+        return with_soft_token(encoded, vectors)
+
+    def freeze(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        super().freeze(device, dtype)
+        for name in self._blocks if self.settings.gradient_checkpointing else ():
+            block = self.get_submodule(name)
+            block.forward = partial(self.adapters.checkpointed, name, block.forward)
+        with self._driving(), torch.no_grad(), torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16):
+            self._compare_with_stock()
+
+    def _place(self, device: torch.device, dtype: torch.dtype) -> None:
+        for name in self.linear_layers if self.settings.load_in_4bit else ():
+            self.set_submodule(name, quantized(self.get_submodule(name), device, dtype))
+        super()._place(device, dtype)
+
+    def _fingerprinted_weights(self) -> Iterator[Tensor]:
+        """A changed chat template or tokenizer makes another model too. The ids go as bytes, which bf16 holds."""
+        yield from self.parameters()
+        yield self._trial["input_ids"].long().view(torch.uint8)
+
+    def _compare_with_stock(self) -> None:
+        """Refuses a model that does something between its image and its logits which our passes leave out."""
+        prefix, output = self._run_stock({name: part.to(self.device) for name, part in self._trial.items()}, True)
+        wanted = output.logits[0, -1].float()
+        encoded = self._encode(FeatureList([prefix, prefix]), [QUESTION, f"{QUESTION} Look closely."])
+        taught = self.decode(encoded, ["yes", "no"]).logits[0, 0]
+        written = self._decoder(encoded, [self.end_token_id]).next_logits(encoded.mask[:, :1])[0]
+        if not max((found - wanted).norm() for found in (taught, written)) <= _TOLERANCE[self._dtype] * wanted.norm():
+            raise Undrivable("it does more than pass the image and the text through its language model and head")

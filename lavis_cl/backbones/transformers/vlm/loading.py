@@ -1,0 +1,79 @@
+"""Loads a model and its processor through transformers' Auto classes, and says which ones cannot be driven."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from lavis_cl.backbones.transformers.loading import load_pretrained, quietly, require_complete
+from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
+from lavis_cl.backbones.weights import locate
+from lavis_cl.errors import UserError, unknown
+from lavis_cl.seeds import seeded
+
+
+class Undrivable(Exception):
+    """Says what about the model is in the way."""
+
+
+@contextmanager
+def driving(source: str, kind: str = "") -> Iterator[None]:
+    """A model of an unforeseen kind can fail in any way, and the user is told which model it was."""
+    try:
+        yield
+    except (UserError, OSError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{source} comes with code of its own, which is not run unless you add "
+                "--options model.trust_remote_code=true"
+            ) from None
+        cause = str(error) if isinstance(error, Undrivable) else f"{type(error).__name__}: {str(error)[:200]}"
+        raise UserError(f"hf_vlm_cl cannot drive {source}{f' ({kind})' if kind else ''}: {cause}") from None
+
+
+def load_config(settings: VlmSettings) -> Any:
+    with driving(settings.pretrained), quietly():
+        config = AutoConfig.from_pretrained(locate(settings.pretrained), trust_remote_code=settings.trust_remote_code)
+    with driving(settings.pretrained, config.model_type):
+        if config.get_text_config(decoder=True) is config and not hasattr(config, "vision_config"):
+            raise Undrivable("it is not a model that reads images and writes text")
+        if config.is_encoder_decoder:
+            raise Undrivable("its language model has an encoder")
+        if getattr(config, "quantization_config", None):
+            raise Undrivable("its weights are quantised already; name the original, and set model.load_in_4bit=true")
+    return config
+
+
+def load_processor(settings: VlmSettings) -> Any:
+    """With the changes of `model.image_processor`."""
+    with quietly():
+        processor = AutoProcessor.from_pretrained(
+            locate(settings.pretrained), trust_remote_code=settings.trust_remote_code
+        )
+    if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):
+        raise Undrivable("it has no processor with a chat template")
+    if changes := settings.image_processor:
+        own = processor.image_processor
+        known = {key for key in own.valid_kwargs.__annotations__ if key.endswith("_pixels") or hasattr(own, key)}
+        for key in changes.keys() - known:
+            raise unknown("key", key, known, prefix="model.image_processor.")
+        kept = {
+            key: value for key, value in own.to_dict().items() if not (key.endswith("_pixels") and "size" in changes)
+        }
+        processor.image_processor = type(own)(**kept | changes)
+    return processor
+
+
+def load_model(settings: VlmSettings, config: Any) -> Any:
+    """In the precision of its files, so that a 7B model takes 14 GB of the host's memory."""
+    remote = {"trust_remote_code": settings.trust_remote_code}
+    if settings.random_weights:
+        with seeded("random weights"), quietly():
+            return AutoModelForImageTextToText.from_config(config, dtype=config.dtype, **remote)
+    model, missing = load_pretrained(AutoModelForImageTextToText, settings.pretrained, dtype="auto", **remote)
+    require_complete(settings.pretrained, missing)
+    return model

@@ -1,0 +1,106 @@
+"""Runs the language model on prompts that begin with an image's prefix: whole, or one new token at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import DynamicCache
+
+from lavis_cl.backbones.base import Encoded
+from lavis_cl.backbones.decoder_only import without_gaps
+from lavis_cl.backbones.transformers.caches import cache_arguments
+from lavis_cl.backbones.transformers.vlm.prefixes import Prefix, prefix_length
+from lavis_cl.errors import UserError
+
+
+@dataclass
+class Prompts(Encoded):
+    """A row is its image's prefix, padded on the left to `visual_positions`, and its text, padded on the right."""
+
+    prefixes: Sequence[Prefix] = ()
+
+    def pooled(self, start: int = 0, stop: int | None = None) -> Tensor:
+        raise UserError("this backbone has no encoder whose states could be pooled; use backbone.summarize(encoded)")
+
+
+def as_prompts(encoded: Encoded) -> Prompts:
+    if not isinstance(encoded, Prompts) or len(encoded.prefixes) != len(encoded.mask):
+        raise UserError("this backbone reads only the states that it encoded; use backbone.extend to add to them")
+    return encoded
+
+
+def _inputs(prefixes: Sequence[Prefix], states: Tensor, index: Tensor, is_real: Tensor) -> dict[str, Any]:
+    """The language model's arguments, for tokens whose `index`, (batch, positions), counts from their row's start."""
+    inputs: dict[str, Any] = {"inputs_embeds": states, "position_ids": index}
+    rows = list(zip(prefixes, index, is_real.bool(), strict=True))
+    if "offsets" in prefixes[0]:
+        offsets = torch.stack([prefix["offsets"][own.clamp(0, prefix_length(prefix))] for prefix, own, _ in rows])
+        inputs["position_ids"] = index + offsets.permute(2, 0, 1)
+    if "deepstack" in prefixes[0]:
+        in_prefix = [real & (own < prefix_length(prefix)) for prefix, own, real in rows]
+        added = [prefix["deepstack"][own[chosen]] for (prefix, own, _), chosen in zip(rows, in_prefix, strict=True)]
+        inputs |= {"visual_pos_masks": torch.stack(in_prefix), "deepstack_visual_embeds": torch.cat(added).unbind(1)}
+    return inputs
+
+
+def read_whole(language: Any, prefixes: Sequence[Prefix], states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The last layer's states and their mask, with the padding at the end, where causal attention needs no mask."""
+    states, mask = without_gaps(states, mask, "right")
+    longest = int(mask.sum(1).max())
+    states, mask = states[:, :longest], mask[:, :longest]
+    index = torch.arange(longest, device=mask.device).expand_as(mask)
+    return language(**_inputs(prefixes, states, index, mask), use_cache=False).last_hidden_state, mask
+
+
+class Decoder:
+    """For `search`, whose start token stands for the prompt. With `shares`, each image's prefix is read once."""
+
+    def __init__(self, model: Any, prompts: Prompts, end_ids: Sequence[int], shares: bool) -> None:
+        """Any of `end_ids` ends a text, and counts as the first of them."""
+        self._model, self._language, self._prompts = model, model.get_decoder(), prompts
+        self._end_ids, self._shares = list(end_ids), shares
+        self._cache = DynamicCache(config=self._language.config)
+        self._arguments = cache_arguments(self._language, self._cache)
+        self._mask = prompts.mask[:, :0]  # of all that has been read
+
+    def next_logits(self, ids: Tensor) -> Tensor:
+        if ids.shape[1] == 1:
+            states = self._read_prompts()
+        else:
+            self._mask, self._positions = F.pad(self._mask, (0, 1), value=1), self._positions + 1
+            embeddings = self._model.get_input_embeddings()(ids[:, -1:]).to(self._prompts.states.dtype)
+            states = self._run({"inputs_embeds": embeddings, "position_ids": self._positions})
+        logits = self._model.get_output_embeddings()(states[:, -1])
+        if others := self._end_ids[1:]:
+            logits[:, self._end_ids[0]] = logits[:, self._end_ids].amax(1)
+            logits[:, others] = -torch.inf
+        return logits
+
+    def select(self, rows: Tensor) -> None:
+        self._cache.reorder_cache(rows)
+        self._mask, self._positions = self._mask[rows], self._positions[..., rows, :]
+
+    def _read_prompts(self) -> Tensor:
+        states, mask, prefixes = self._prompts.states, self._prompts.mask, self._prompts.prefixes
+        split, first_rows = self._prompts.visual_positions, {}
+        source = [first_rows.setdefault(id(prefix), row) for row, prefix in enumerate(prefixes)]
+        if self._shares and len(first_rows) < len(source) and states[:, :split].equal(states[source, :split]):
+            rows = list(first_rows.values())
+            self._mask = self._mask[rows]
+            self._read([prefixes[row] for row in rows], states[rows, :split], mask[rows, :split])
+            self.select(torch.tensor([rows.index(row) for row in source], device=mask.device))
+            states, mask = states[:, split:], mask[:, split:]
+        longest = int(mask.sum(1).max())
+        return self._read(prefixes, *(part[:, -longest:] for part in without_gaps(states, mask, "left")))
+
+    def _read(self, prefixes: Sequence[Prefix], states: Tensor, mask: Tensor) -> Tensor:
+        self._mask = torch.cat([self._mask, mask], dim=1)
+        inputs = _inputs(prefixes, states, (self._mask.cumsum(1)[:, -mask.shape[1] :] - 1).clamp(min=0), mask)
+        self._positions = inputs["position_ids"][..., -1:]
+        return self._run(inputs)
+
+    def _run(self, inputs: dict[str, Any]) -> Tensor:
+        return self._language(**inputs, attention_mask=self._mask, **self._arguments).last_hidden_state

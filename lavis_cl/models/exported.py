@@ -1,0 +1,98 @@
+"""What every export has: which adapter was asked for, and that adapter in peft's files."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from torch import Tensor
+
+from lavis_cl.backbones.adapters import LoraSettings
+from lavis_cl.backbones.base import Decoding
+from lavis_cl.errors import UserError, unknown
+from lavis_cl.methods import Vanilla
+from lavis_cl.methods.experts import Experts
+from lavis_cl.methods.registry import METHODS
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.tensors import tensor_bytes
+
+FORMAT_VERSION = 1  # of inference.json
+_TEMPLATES = Path(__file__).parents[1] / "assets/export"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """An adapter, and how its method uses it."""
+
+    adapter: str
+    prompt: str
+    decoding: dict[str, Any]
+    is_whole: bool  # nothing else that the method learned shapes the output
+    task: str | None = None  # whose expert it belongs to
+    writes: bool = False
+
+
+def choose(checkpoint: Checkpoint, adapters: Collection[str], name: str | None, writer: bool) -> Choice:
+    model = checkpoint.metadata.model
+    method: Any = METHODS.get(model["method"]["name"])
+    of_experts = {
+        (task, writes): found
+        for index, task in enumerate(checkpoint.tasks if method and issubclass(method, Experts) else ())
+        for writes in (False, True)
+        if (found := method.expert_adapter(index, writes, model))
+    }
+    experts = {task: found.name for (task, writes), found in of_experts.items() if writes == writer}
+    answering = getattr(method, "answers_with", None)
+    if not (name := name or answering):
+        raise UserError(f"name what to export: {', '.join(experts or adapters)}")
+    if name not in experts and (writer or name not in adapters):
+        raise unknown("expert", name, experts) if experts else unknown("adapter", name, adapters)
+    adapter = experts.get(name, name)
+    for (task, writes), found in of_experts.items():
+        if found.name == adapter:
+            return Choice(adapter, found.prompt, found.decoding, found.is_whole, task, writes)
+    is_whole = adapter == answering and method.answer is Vanilla.answer
+    return Choice(adapter, model["prompt"], model["decoding"], is_whole)
+
+
+def write_adapter(
+    folder: Path, tensors: Mapping[str, Tensor], lora: Mapping[str, Any], base: str | None, copied: Collection[str] = ()
+) -> None:
+    """`copied` names the whole modules among the tensors."""
+    config = LoraSettings(**lora).for_peft(sorted({key.rsplit(".", 2)[0] for key in tensors if ".lora_" in key}))
+    config.inference_mode, config.base_model_name_or_path, config.modules_to_save = True, base, [*copied] or None
+    config.save_pretrained(folder)
+    weights = tensor_bytes({f"base_model.model.{key}": tensor for key, tensor in tensors.items()})
+    (folder / SAFETENSORS_WEIGHTS_NAME).write_bytes(weights)
+
+
+def inference_settings(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]:
+    """For inference.json."""
+    model = checkpoint.metadata.model
+    return {
+        "format_version": FORMAT_VERSION,
+        "method": model["method"]["name"],
+        "adapter": choice.adapter,
+        "task": choice.task,
+        "writes_questions": choice.writes,
+        "prompt": choice.prompt,
+        "question_cleaning": model["question_cleaning"],
+        "max_text_tokens": model["max_text_tokens"],
+        "generate": Decoding(**choice.decoding).options(),
+        "answer_styles": checkpoint.styles,
+    }
+
+
+def write_readme(folder: Path, template: str, checkpoint: Checkpoint, choice: Choice, **flags: Any) -> None:
+    """The templates get flags and words of our own, and never the user's text."""
+    templates = Environment(loader=FileSystemLoader(_TEMPLATES), undefined=StrictUndefined, trim_blocks=True)
+    text = templates.get_template(template).render(
+        is_whole=choice.is_whole,
+        is_expert=choice.task is not None,
+        writes=choice.writes,
+        is_styled=bool(checkpoint.styles) and not choice.writes,
+        **flags,
+    )
+    (folder / "README.md").write_text(text, "utf-8")

@@ -1,0 +1,86 @@
+"""An adapter of `hf_vlm_cl` for stock peft, or merged into a whole model that transformers loads alone."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import GenerationConfig
+
+from lavis_cl.backbones.transformers.loading import quietly
+from lavis_cl.backbones.transformers.vlm.backbone import VlmBackbone
+from lavis_cl.backbones.transformers.vlm.quantization import STOCK_SETTINGS, rounded
+from lavis_cl.backbones.weights import locate
+from lavis_cl.config.project_file import naming_keys, read_options
+from lavis_cl.config.settings import as_dict, literal
+from lavis_cl.errors import UserError
+from lavis_cl.models.exported import Choice, inference_settings, write_adapter, write_readme
+from lavis_cl.models.settings import all_schemas, parse_backbone
+from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.files import replacing, write_json
+
+_CHANGEABLE = ("model.pretrained=", "model.trust_remote_code=")
+
+
+def export_vlm(
+    checkpoint: Checkpoint, choice: Choice, tensors: dict[str, Tensor], out: Path, merge: bool, options: Sequence[str]
+) -> None:
+    backbone = _base(checkpoint, options)
+    settings, lora, trained = backbone.settings, checkpoint.metadata.model["lora"], checkpoint.metadata.run.backbone
+    if settings.random_weights and not merge:
+        raise UserError("no stock model has this run's random weights; add --merge to write them too")
+    source, precision = locate(settings.pretrained), trained.precision if trained else "float32"
+    source = str(Path(source).absolute()) if Path(source).exists() else source
+    inference = inference_settings(checkpoint, choice) | {"base_model": source, "precision": precision}
+    inference["prompt"] = choice.prompt if choice.writes else settings.whole_prompt
+    # The base model's own generation settings, such as Qwen-VL's penalty on repeats, played no part in the run.
+    plain = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": backbone.end_token_id}
+    sampling = {"top_p": 1.0} if choice.decoding["temperature"] else {}
+    inference["generate"] = plain | sampling | inference["generate"] | {"eos_token_id": backbone.end_token_ids}
+    if is_quantized := settings.load_in_4bit and not merge:
+        inference["quantization"] = _quantization(backbone, precision)
+    copied = [*map(backbone.stored_name, backbone.copied_modules())]
+    with replacing(out.resolve()) as folder, quietly(), tempfile.TemporaryDirectory() as apart:
+        write_adapter(Path(apart) if merge else folder, tensors, lora, source, copied)
+        if merge:
+            model = _merged(backbone, apart, getattr(torch, precision))
+            model.generation_config = GenerationConfig(**inference["generate"])
+            model.save_pretrained(folder)
+        backbone.own_processor.stock.save_pretrained(folder)
+        write_json(folder / "inference.json", inference)
+        flags = {"is_merged": merge, "is_quantized": is_quantized, "is_remote": settings.trust_remote_code}
+        lowers = settings.question_cleaning == "lowercase"
+        write_readme(folder, "vlm.md.jinja", checkpoint, choice, lowers=lowers, **flags)
+
+
+@naming_keys()
+def _base(checkpoint: Checkpoint, options: Sequence[str]) -> VlmBackbone:
+    """As it is loaded, and not yet frozen."""
+    for option in (option for option in options if not option.startswith(_CHANGEABLE)):
+        raise UserError(f"an export can change only model.pretrained and model.trust_remote_code, not '{option}'")
+    stored = checkpoint.project()
+    changes = as_dict(read_options(DictConfig(literal(stored)), options, all_schemas)).get("model", {})
+    settings: Any = parse_backbone(stored["model"] | changes)
+    backbone = VlmBackbone(settings)
+    if backbone.hash_weights() != checkpoint.metadata.backbone_fingerprint:
+        raise UserError(f"{checkpoint.folder} was trained on other backbone weights than {settings.pretrained}")
+    return backbone
+
+
+def _quantization(backbone: VlmBackbone, precision: str) -> dict[str, Any]:
+    """For `BitsAndBytesConfig`, which would also take the image encoder and the projector."""
+    linear = (name for name, module in backbone.named_modules() if isinstance(module, nn.Linear))
+    others = [backbone.stored_name(name) for name in linear if name not in backbone.linear_layers]
+    return STOCK_SETTINGS | {"bnb_4bit_compute_dtype": precision, "llm_int8_skip_modules": others}
+
+
+def _merged(backbone: VlmBackbone, adapter: str, dtype: torch.dtype) -> Any:
+    """An adapter that was learned on 4-bit weights is added to those, since it has learned their rounding too."""
+    model = backbone.stock.to(dtype)
+    for layer in map(backbone.get_submodule, backbone.linear_layers if backbone.settings.load_in_4bit else ()):
+        layer.weight = nn.Parameter(rounded(layer, dtype))
+    return PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
