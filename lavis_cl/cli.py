@@ -23,7 +23,8 @@ _COMMANDS = {
     "quickstart": "train the tiny BLIP-2 on the built-in synthetic benchmark, offline, and write its report",
     "train": "learn the tasks in order, or resume, and print the accuracy matrix",
     "evaluate": "score model.checkpoint, also with LAVIS's own vqa or gqa task",
-    "prepare": "print the number of questions per task, and build the shards",
+    "plan": "print the settings, steps, downloads and disk space of a run, and with --time its hours; train nothing",
+    "prepare": "print the number of questions per task, build the shards, and with --weights fetch the model",
     "compare": "train several methods, seeds and task orders, skip the finished runs, and write one report",
     "ask": "have a trained model answer questions about images, or write them",
     "learn": "add the tasks of a file to a finished run, without its training data",
@@ -73,12 +74,13 @@ def _parser() -> argparse.ArgumentParser:
         )
     _add_ask_flags(commands["ask"])
     _add_learn_flags(commands["learn"])
-    for name in ("train", "evaluate", "prepare", "compare"):
+    for name in ("train", "evaluate", "plan", "prepare", "compare"):
         commands[name].add_argument("--cfg-path", required=True, help="a project's YAML file")
     for name in (
         "quickstart",
         "train",
         "evaluate",
+        "plan",
         "prepare",
         "compare",
         "ask",
@@ -90,6 +92,10 @@ def _parser() -> argparse.ArgumentParser:
             "--options", metavar="KEY=VALUE", help="override keys of the configuration", **_SEVERAL
         )
     commands["prepare"].add_argument("--counts-only", action="store_true", help="build no shards, and need no images")
+    commands["prepare"].add_argument("--weights", action="store_true", help="download the backbone's weights too")
+    commands["plan"].add_argument("--time", action="store_true", help="time a few steps of each phase on this device")
+    commands["plan"].add_argument("--ranks", type=int, default=1, help="the processes that will run (default: 1)")
+    commands["plan"].add_argument("--json", action="store_true", help="end with a line of JSON")
     commands["check-method"].add_argument("name", help="the method; its file goes in --options model.method_file=FILE")
 
     command = commands["compare"]

@@ -2,7 +2,10 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, TypeVar
+
+from lavis_cl.errors import UserError
 
 T = TypeVar("T")
 
@@ -35,6 +38,20 @@ def gather(value: T) -> list[T]:
     if len(values) > 1:
         _group().all_gather_object(values, value)
     return values
+
+
+def from_first_rank(work: Callable[[], T]) -> T:
+    """The first rank does the work, and every rank gets its result, or its error."""
+    if get_world_size() == 1:
+        return work()
+    outcome: Any = None
+    try:
+        outcome = work() if is_first_process() else None
+    except (UserError, OSError) as error:
+        outcome = UserError(str(error))
+    if isinstance(outcome := gather(outcome)[0], UserError):
+        raise outcome
+    return outcome
 
 
 def barrier() -> None:

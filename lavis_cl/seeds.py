@@ -3,11 +3,14 @@
 import hashlib
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 import torch
+
+_rows: ContextVar[Sequence[random.Random]] = ContextVar("rows", default=())
 
 
 def stable_hash(*parts: str | int) -> int:
@@ -45,3 +48,18 @@ def seeded(*parts: str | int, device: torch.device | None = None) -> Iterator[No
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])
+
+
+@contextmanager
+def seeded_rows(seeds: Iterable[int]) -> Iterator[None]:
+    """Inside the block, each row of a batch has a generator of its own."""
+    token = _rows.set([random.Random(seed) for seed in seeds])
+    try:
+        yield
+    finally:
+        _rows.reset(token)
+
+
+def row_generators(rows: int) -> Sequence[random.Random] | None:
+    """Those of `seeded_rows`, for a batch that still has all its rows."""
+    return _rows.get() if len(_rows.get()) == rows else None

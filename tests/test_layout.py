@@ -13,7 +13,19 @@ from tests.tiny_runs import CHECKOUT, PROJECT
 PACKAGE = CHECKOUT / "lavis_cl"
 # Imports point down this list. The single modules beside the packages come below them all.
 LAYERS = [
-    *("__main__", "cli", "commands", "plugin", "contract", "runners", "reports", "models", "methods", "backbones"),
+    *(
+        "__main__",
+        "cli",
+        "commands",
+        "plugin",
+        "contract",
+        "planning",
+        "runners",
+        "reports",
+        "models",
+        "methods",
+        "backbones",
+    ),
     *("datasets", "storage", "config", "metrics"),
 ]
 FILES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}

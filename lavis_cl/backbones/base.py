@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -19,6 +20,8 @@ from transformers import PreTrainedTokenizerBase
 
 from lavis_cl.backbones.adapters import Adapters, Branches, LoraSettings
 from lavis_cl.backbones.features import Features, OwnProcessor
+from lavis_cl.backbones.sampling import by_row
+from lavis_cl.backbones.uploads import upload, upload_mask
 from lavis_cl.config.roles import BINDING, RECORDED, SCORING
 from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.errors import UserError, unknown
@@ -221,6 +224,11 @@ class Backbone(nn.Module, ABC):
         """What the same model in Hugging Face's transformers calls a layer that takes adapters."""
         raise UserError(f"{name} has no known counterpart in transformers; export it under LAVIS's names")
 
+    @classmethod
+    def stand_in(cls, settings: Any) -> Any:
+        """For `plan`: settings that need no download and give features and adapters of the same sizes, or `None`."""
+        return None
+
     def copied_modules(self) -> dict[str, float]:
         """The modules of which each adapter trains a copy, each with its multiple of the learning rate."""
         return {}
@@ -270,7 +278,7 @@ class Backbone(nn.Module, ABC):
     @also_takes(fused="encoded")
     def generate_logits(self, encoded: Encoded, decoding: Decoding) -> TokenLogits:
         """The logits of the tokens that the model itself writes."""
-        ids = self.generate_tokens(encoded, **decoding.options())
+        ids = self._generate_ids(encoded, decoding)
         is_end = (ids == self.end_token_id).long()
         return self.decode_tokens(encoded, ids, (is_end.cumsum(1) - is_end == 0).long())
 
@@ -290,7 +298,10 @@ class Backbone(nn.Module, ABC):
         """The texts of `generate`, without the further pass that its confidences take."""
         if self._recorded is not None:
             return [generation.text for generation in self.generate(encoded, decoding)]
-        return self._texts(self.generate_tokens(encoded, **decoding.options()))
+        return self._texts(self._generate_ids(encoded, decoding))
+
+    def _generate_ids(self, encoded: Encoded, decoding: Decoding) -> Tensor:
+        return self.generate_tokens(encoded, **by_row(decoding.options(), len(encoded.mask), self.device))
 
     @contextmanager
     def recording(self) -> Iterator[list[Generation]]:
@@ -319,10 +330,9 @@ class Backbone(nn.Module, ABC):
         """Padded ids and mask. Text that spells a control token, such as `</s>`, is broken up to stay text."""
         control = "|".join(map(re.escape, self.tokenizer.all_special_tokens))
         plain = [re.sub(control, lambda match: f"{match[0][0]} {match[0][1:]}", text) for text in texts]
-        tokens = self.tokenizer(
-            plain, padding="longest", truncation=True, max_length=self.settings.max_text_tokens, return_tensors="pt"
-        ).to(self.device)
-        return tokens.input_ids, tokens.attention_mask
+        tokens = self.tokenizer(plain, padding="longest", truncation=True, max_length=self.settings.max_text_tokens)
+        ids, mask = (np.array(rows, dtype=np.int64) for rows in (tokens.input_ids, tokens.attention_mask))
+        return upload(ids, self.device), upload_mask(mask, self.device)
 
     def count_cut(self, texts: Iterable[str]) -> int:
         """How many of them `tokenize` would cut short."""
@@ -363,9 +373,14 @@ class Backbone(nn.Module, ABC):
         self.configure(self.settings)
         self.eval()
 
+    def _fp32_modules(self) -> Collection[nn.Module]:
+        """Those whose matrices stay in fp32 too."""
+        return ()
+
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
+        wide = self._fp32_modules()
         for module in self.modules():
-            target = dtype if isinstance(module, nn.Linear | nn.Conv2d) else torch.float32
+            target = dtype if isinstance(module, nn.Linear | nn.Conv2d) and module not in wide else torch.float32
             for parameter in module.parameters(recurse=False):
                 if parameter.is_floating_point():  # packed weights stay as they are
                     parameter.data = parameter.data.to(device, target)

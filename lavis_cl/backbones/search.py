@@ -1,15 +1,23 @@
 """Greedy decoding, sampling and beam search, by the rules of transformers 4.26, which LAVIS's models decode with.
 
 Later releases changed two rules of beam search: the length of a beam that is cut off, and when to stop. With their
-`generate`, the same weights would give other answers on the two stacks.
+`generate`, the same weights would give other answers on the two stacks. And 4.26's own search waits for the device
+several times for each sample and token, where this one waits once for each token.
 """
 
+import inspect
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import LogitsProcessorList, RepetitionPenaltyLogitsProcessor, TemperatureLogitsWarper
+from transformers import (
+    ForcedEOSTokenLogitsProcessor,
+    LogitsProcessorList,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+)
 
 from lavis_cl.errors import UserError
 
@@ -36,6 +44,8 @@ def search(
     repetition_penalty: float = 1.0,
     do_sample: bool = False,
     temperature: float = 1.0,
+    logits_processor: Sequence[Any] = (),
+    forced_eos_token_id: int | None = None,
     **others: Any,
 ) -> Tensor:
     """Ids, (batch, positions), that follow `start`, (batch, 1). The options mean what they do in `generate`."""
@@ -43,11 +53,15 @@ def search(
         raise UserError(f"this backbone cannot decode with {', '.join(unknown)}")
     if do_sample and num_beams > 1:
         raise UserError("this backbone cannot sample with more than one beam")
-    adjust = LogitsProcessorList()
+    adjust: Any = []
     if repetition_penalty != 1:
         adjust.append(RepetitionPenaltyLogitsProcessor(float(repetition_penalty)))
+    if forced_eos_token_id is not None:
+        adjust.append(ForcedEOSTokenLogitsProcessor(max_new_tokens + 1, forced_eos_token_id))
+    adjust += logits_processor
     if do_sample:
         adjust.append(TemperatureLogitsWarper(float(temperature)))
+    adjust = LogitsProcessorList(adjust)
     if num_beams > 1:
         return _with_beams(decoder, start, end, pad, max_new_tokens, adjust, num_beams, length_penalty)
     ids, done = start, torch.zeros_like(start, dtype=torch.bool)
@@ -56,6 +70,9 @@ def search(
         tokens = logits.softmax(1).multinomial(1) if do_sample else logits.argmax(1, keepdim=True)
         ids, done = torch.cat([ids, tokens.masked_fill(done, pad)], dim=1), done | (tokens == end)
     return ids[:, 1:]
+
+
+OPTIONS = {*inspect.getfullargspec(search).kwonlyargs, "top_k"}
 
 
 def _with_beams(

@@ -16,10 +16,14 @@ class RememberingLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_inference() or (torch.is_grad_enabled() and input.requires_grad):
             self._last = None
-            return super().forward(input)
+            return self._project(input)
         if self._last is None or self._last[0] is not input or self._last[1] != input._version:
-            self._last = (input, input._version, super().forward(input))
+            self._last = (input, input._version, self._project(input))
         return self._last[2]
+
+    def _project(self, input: Tensor) -> Tensor:
+        """A Q-Former in fp32 reads features in bf16."""
+        return super().forward(input.to(self.weight.dtype))
 
 
 def remember_projections(root: nn.Module, *name_endings: str) -> None:

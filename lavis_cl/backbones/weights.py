@@ -30,9 +30,14 @@ def is_url(source: str) -> bool:
     return source.lower().startswith(("http://", "https://"))
 
 
+def download_path(url: str) -> Path:
+    """In torch's cache, where LAVIS keeps its downloads too."""
+    return Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
+
+
 def download(url: str) -> str:
-    """The file in torch's cache, where LAVIS keeps its downloads too. One process fetches it, and the others wait."""
-    path = Path(torch.hub.get_dir(), "checkpoints", Path(urlparse(url).path).name)
+    """Returns the file. One process fetches it, and the others wait."""
+    path = download_path(url)
     has_ranks = dist.is_available() and dist.is_initialized()
     if not path.exists() and not (has_ranks and dist.get_rank() > 0):
         path.parent.mkdir(parents=True, exist_ok=True)

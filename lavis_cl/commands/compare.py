@@ -12,7 +12,6 @@ from pathlib import Path
 from lavis_cl.commands.report import report
 from lavis_cl.config.settings import literal
 from lavis_cl.errors import UserError
-from lavis_cl.models.devices import choose_device
 from lavis_cl.ranks import barrier
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
@@ -62,7 +61,7 @@ def plan(
 
 def run_all(experiments: Sequence[Experiment]) -> None:
     """Skips the finished runs, and resumes an interrupted one."""
-    with process_group(choose_device(experiments[0].run.device)):
+    with process_group(experiments[0].device):
         for number, experiment in enumerate(experiments, 1):
             benchmark = driver.training_data(experiment)
             is_finished = (stored := RunFolder(experiment.output_dir).read_results()) and stored.complete

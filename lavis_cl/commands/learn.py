@@ -10,7 +10,6 @@ from lavis_cl.commands import say
 from lavis_cl.config.project_file import refuse_options
 from lavis_cl.config.settings import literal
 from lavis_cl.errors import UserError, error_context
-from lavis_cl.models.devices import choose_device
 from lavis_cl.ranks import barrier
 from lavis_cl.reports.text import format_change, format_results
 from lavis_cl.runners import driver
@@ -65,7 +64,6 @@ def learn(
     split = "test" if new.test else "train"
     project["run"] |= {"continue_from": str(base.folder), "output_dir": str(out), "eval_split": split}
     experiment = Experiment(project | {"datasets": {"custom": carried | files}}, options)
-    driver.training_data(experiment)  # its faults show before anything is scored
 
     def score(test: _OldTest, checkpoint: Path) -> Results:
         shared = [option for option in options if not option.startswith("datasets.")]
@@ -78,8 +76,9 @@ def learn(
                     raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
             return driver.evaluate(scored)
 
-    tests = _old_tests(base, new, carried, options)
-    with process_group(choose_device(experiment.run.device)):
+    with process_group(experiment.device):
+        driver.training_data(experiment)  # its faults show before anything is scored
+        tests = _old_tests(base, new, carried, options)
         before = [score(test, base.folder) for test in tests]
         results = driver.train(experiment)
         barrier()

@@ -8,6 +8,14 @@ from omegaconf import MISSING
 from lavis_cl.config.roles import FREE, RECORDED, TRAINING
 from lavis_cl.config.settings import BELOW_ONE, FRACTION, NOT_NEGATIVE, POSITIVE, one_of, require
 
+AUTO = "auto"
+
+
+def _batch_size(key: str, value: int | str) -> int | str:
+    size = int(value) if str(value).isdecimal() else value
+    require(size == AUTO or (isinstance(size, int) and size > 0), f"{key} must be above 0, or auto, not {value!r}")
+    return size
+
 
 @dataclass
 class DeviceSettings:
@@ -15,9 +23,18 @@ class DeviceSettings:
 
     seed: Annotated[int, RECORDED] = 0
     device: Annotated[str, RECORDED, one_of("auto", "cpu", "cuda")] = "auto"
+    cpu_fallback: Annotated[bool, FREE] = False  # whether `auto` takes the CPU where a GPU is there but unusable
     precision: Annotated[str, RECORDED, one_of("auto", "fp32", "bf16")] = "auto"
     num_workers: Annotated[int, FREE, NOT_NEGATIVE] = 0
-    batch_size_eval: Annotated[int, RECORDED, POSITIVE] = 32
+    batch_size_eval: Annotated[int | str, RECORDED] = 32  # or `auto`
+
+    def __post_init__(self) -> None:
+        self.batch_size_eval = _batch_size("batch_size_eval", self.batch_size_eval)
+
+    @property
+    def batch_size_outside_runs(self) -> int:
+        """For `ask` and LAVIS's own evaluation, which do not search for a size."""
+        return self.batch_size_eval if isinstance(self.batch_size_eval, int) else 32
 
 
 @dataclass
@@ -38,7 +55,7 @@ class RunSettings(DeviceSettings):
 
     target_rule: Annotated[str, TRAINING, one_of("most_frequent", "sampled_weighted")] = "most_frequent"
     max_epoch: Annotated[int, TRAINING, POSITIVE] = 3
-    batch_size_train: Annotated[int, TRAINING, POSITIVE] = 16
+    batch_size_train: Annotated[int | str, TRAINING] = 16  # or `auto`
     accum_grad_iters: Annotated[int, RECORDED, POSITIVE] = 1
     global_batch_size: Annotated[int | None, RECORDED, POSITIVE] = None
 
@@ -54,6 +71,12 @@ class RunSettings(DeviceSettings):
     max_grad_norm: Annotated[float | None, TRAINING, POSITIVE] = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
+        self.batch_size_train = _batch_size("batch_size_train", self.batch_size_train)
+        require(
+            self.batch_size_train != AUTO or self.global_batch_size is not None,
+            "batch_size_train=auto needs run.global_batch_size, or a step's size would depend on the GPU",
+        )
         require(self.output_dir != "", "output_dir must not be empty")
         require(self.min_lr <= self.init_lr, "min_lr must not be above init_lr")
         require(
@@ -63,4 +86,4 @@ class RunSettings(DeviceSettings):
 
     def step_size(self, world_size: int) -> int:
         """Samples per optimiser step, over all ranks."""
-        return self.global_batch_size or self.batch_size_train * self.accum_grad_iters * world_size
+        return self.global_batch_size or int(self.batch_size_train) * self.accum_grad_iters * world_size

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from lavis_cl.config.paths import user_path
 from lavis_cl.config.settings import parse_settings
 from lavis_cl.datasets import selection
+from lavis_cl.datasets.checksums import FileChecksums, stamp_at
 from lavis_cl.datasets.fit import misfits
 from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.limits import check_record
@@ -26,6 +27,7 @@ from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.metrics.disjoint import Styles, styles_for
 from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.seeds import stable_hash
 from lavis_cl.storage.results import BenchmarkInfo, Checksums
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,8 @@ class ContinualBuilder(ABC):
         self.settings: Any = parse_settings(self.Settings, section or {}, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
         self.first_release = first_release  # see `read_as_first_release`
-        self._warned: set[str] = set()
+        self.warnings: list[str] = []
+        self.sources: dict[str, str] = {}  # see `watch`
         self.locate_sources()
         self.tasks = self._task_order()
         self.scorer = self.chosen_scorer()
@@ -111,6 +114,19 @@ class ContinualBuilder(ABC):
     def path(self, name: str) -> Path:
         return user_path(name)
 
+    def watch(self, path: Path) -> Path:
+        """Call it before reading or looking for any file but an image: the records are read anew when it changes."""
+        self.sources.setdefault(str(path.absolute()), stamp_at(path))
+        return path
+
+    def reading(self) -> list[Any]:
+        """All that the records depend on, beside the settings and the watched files."""
+        return [self.tasks, self.scorer, self.learned, self.first_release, self.held_out, self.path(".").absolute()]
+
+    def file_checksums(self, cache_dir: Path | None = None) -> FileChecksums:
+        name = f"images-{stable_hash(str(self.path('.').absolute())):016x}.json"
+        return FileChecksums((cache_dir or self.cache_dir) / "listings" / name)
+
     def read_as_first_release(self) -> None:
         """From now on gives the records and scorers that the first release gave, so that its stored runs resume.
 
@@ -127,8 +143,8 @@ class ContinualBuilder(ABC):
 
     def warn(self, message: str) -> None:
         """Once, however often the files are read."""
-        if message not in self._warned:
-            self._warned.add(message)
+        if message not in self.warnings:
+            self.warnings.append(message)
             logger.warning("%s", message)
 
     @property
@@ -186,19 +202,21 @@ class ContinualBuilder(ABC):
                 f"validation and not trained on. {self.key}.val_fraction sets the share of images{way_out}."
             )
 
-    def build_benchmark(self, chosen: Selection | None = None) -> Benchmark:
+    def build_benchmark(self, chosen: Selection | None = None, files: FileChecksums | None = None) -> Benchmark:
         """Builds the shards that the cache lacks."""
         chosen = chosen or self.select()
-        splits = [
-            split for split in SPLITS if split == chosen.eval_split or (split == "train" and not self.scoring_only)
-        ]
+        requests, files = self.requests(chosen), files or self.file_checksums()
+        built = cached_shards(self.cache_dir, self.NAME, requests, self.settings.images_per_shard, files)
+        scorers = {name: test.scorer for name, test in chosen.compositional.items() if test.records}
+        return Benchmark(self.info(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
+
+    def requests(self, chosen: Selection) -> list[ShardRequest]:
+        """The parts of the data that a run needs."""
+        splits = [s for s in SPLITS if s == chosen.eval_split or (s == "train" and not self.scoring_only)]
         self.check(chosen, splits)
         requests = [ShardRequest(s, task, chosen.records[s, task], self.images) for s in splits for task in self.tasks]
-        tests = {name: test for name, test in chosen.compositional.items() if test.records}
-        requests += [ShardRequest(COMPOSITIONAL, name, test.records, test.images) for name, test in tests.items()]
-        built = cached_shards(self.cache_dir, self.NAME, requests, self.settings.images_per_shard)
-        scorers = {name: test.scorer for name, test in tests.items()}
-        return Benchmark(self.info(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
+        tests = [(name, test) for name, test in chosen.compositional.items() if test.records]
+        return requests + [ShardRequest(COMPOSITIONAL, name, test.records, test.images) for name, test in tests]
 
     def check(self, chosen: Selection, splits: Sequence[str]) -> None:
         """Refuses what could not be trained on or scored."""
@@ -262,7 +280,7 @@ class ContinualBuilder(ABC):
     def _compositional_tests(self, split: str) -> dict[str, CompositionalTest]:
         tests = self.read_compositional(split)
         if self.settings.compositional_file and split == "test":
-            tests["tagged"] = self._tagged_test(self.path(self.settings.compositional_file))
+            tests["tagged"] = self._tagged_test(self.watch(self.path(self.settings.compositional_file)))
         for test in tests.values():
             test.records = [record for record in test.records if set(record.combines) <= set(self.tasks)]
         return tests
@@ -299,7 +317,7 @@ class FolderBuilder(ContinualBuilder):
     def find(self, *names: str) -> Path | None:
         """The first of these that is in `root`, or in its `annotations` folder, where LAVIS keeps them."""
         paths = (folder / user_path(name) for name in names for folder in (self.root, self.path("annotations")))
-        return next((path for path in paths if path.exists()), None)
+        return next((path for path in paths if self.watch(path).exists()), None)
 
     def need(self, *names: str, advice: str = "see docs/benchmarks.md for what to download") -> Path:
         if (path := self.find(*names)) is None:

@@ -51,14 +51,22 @@ class CustomBuilder(FolderBuilder):
             self._read_all(files := self._files(["val"]))
             self._val_fault = fault
         self._warn_of_unread(files)
-        self._leaks = count_leaks(self._of("train"), self._of("val", "test"), self.images)
-        if self._leaks:
-            self.warn(self.describe()["note"])
+        self._leaks: int | None = None
 
     def select(self, eval_split: str = "test") -> Selection:
         if eval_split == "val" and self._val_fault:
             raise self._val_fault
+        if self._count_leaks():
+            self.warn(self.describe()["note"])
         return super().select(eval_split)
+
+    def reading(self) -> list[Any]:
+        return [*super().reading(), self._old_root, self._read_files, str(self._val_fault)]
+
+    def _count_leaks(self) -> int:
+        if self._leaks is None:
+            self._leaks = count_leaks(self._of("train"), self._of("val", "test"), self.images)
+        return self._leaks
 
     def read_as_first_release(self) -> None:
         super().read_as_first_release()
@@ -78,7 +86,8 @@ class CustomBuilder(FolderBuilder):
         return iter(self._records)
 
     def describe(self) -> dict[str, Any]:
-        leaks = f" {self._leaks} held-out questions also occur in train, with the same image." if self._leaks else ""
+        count = self._count_leaks()
+        leaks = f" {count} held-out questions also occur in train, with the same image." if count else ""
         return {"note": f"The user's own files.{leaks}"}
 
     def info(self, eval_split: str) -> BenchmarkInfo:
@@ -108,6 +117,7 @@ class CustomBuilder(FolderBuilder):
         return [record for split, record in self._records if split in splits]
 
     def _read_all(self, files: dict[str, Path]) -> None:
+        self._read_files = files
         self.held_out = 0.0 if "val" in files else self.settings.val_fraction
         self._tasks: dict[str, str] = {}  # by `task_key`: the first spelling counts
         self._records: list[tuple[str, Record]] = []
@@ -117,7 +127,7 @@ class CustomBuilder(FolderBuilder):
 
     def _read(self, split: str, files: dict[str, Path]) -> None:
         """Adds the file's tasks, and the records of those that `task_order` does not leave out."""
-        settings, path = self.settings, files[split]
+        settings, path = self.settings, self.watch(files[split])
         chosen = set(map(task_key, settings.task_order)) if isinstance(settings.task_order, list) else None
         learned = {task_key(task): task for task in self.learned}
         only_task = None if settings.task is None else as_typed(settings.task, f"{self.key}.task")

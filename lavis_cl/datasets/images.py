@@ -1,13 +1,17 @@
 """Where a benchmark's images come from, and a file's bytes as the picture that a person sees."""
 
+import hashlib
 import io
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
 from PIL import Image, ImageFile, ImageOps
 
+from lavis_cl.datasets.checksums import FileChecksums
 from lavis_cl.datasets.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from lavis_cl.datasets.pixels import as_rgb
 from lavis_cl.errors import UserError
@@ -15,6 +19,7 @@ from lavis_cl.errors import UserError
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own is lower
 _REPLACE = "download it again or save it anew as JPEG or PNG, or else take its questions out"
 _SHRINK = "save a smaller copy in its place"
+_ONE_HUGE_IMAGE = threading.Lock()  # each takes gigabytes to decode
 
 
 def as_seen(image: Image.Image) -> Image.Image:
@@ -30,8 +35,9 @@ def check_image_file(path: Path, advice: str = "") -> None:
 
 
 @contextmanager
-def _refusing_truncated() -> Iterator[None]:
-    """LAVIS lets Pillow load truncated files, and half a photo would pass for a whole."""
+def refusing_truncated() -> Iterator[None]:
+    """LAVIS lets Pillow load truncated files, and half a photo would pass for a whole. The switch is global, so a
+    caller that decodes in several threads enters this first."""
     before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         yield
@@ -42,12 +48,13 @@ def _refusing_truncated() -> Iterator[None]:
 def decode_image(data: bytes, name: str) -> Image.Image:
     """`as_seen`, without its copy."""
     try:
-        with _refusing_truncated():
+        with refusing_truncated():
             image = Image.open(io.BytesIO(data))
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            ImageOps.exif_transpose(image, in_place=True)  # loads it too
-            return as_rgb(image)
+            with _ONE_HUGE_IMAGE if image.width * image.height > MAX_PIXELS // 10 else nullcontext():
+                ImageOps.exif_transpose(image, in_place=True)  # loads it too
+                return as_rgb(image)
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} is not an image file; {_REPLACE}") from None
     except Image.DecompressionBombError:
@@ -62,8 +69,8 @@ class ImageSource(Protocol):
     def read(self, name: str) -> bytes:
         """The bytes of a sound image file."""
 
-    def stamp(self, name: str) -> str:
-        """Something cheap that changes when the image does. Raises `UserError` if there is no such image."""
+    def checksums(self, names: Sequence[str], files: FileChecksums) -> list[str]:
+        """The SHA-256 of each image's bytes. Raises `UserError` if there is no such image."""
 
 
 class ImageFolder:
@@ -91,14 +98,18 @@ class ImageFolder:
             raise self._error(name, str(error)) from None
         return data
 
-    def stamp(self, name: str) -> str:
-        path = self.path(name)
+    def checksums(self, names: Sequence[str], files: FileChecksums) -> list[str]:
+        folder = str(self.folder.absolute())
+        paths = [str(self.path(n).absolute()) if n in self.elsewhere else os.path.join(folder, n) for n in names]
+        found = files.of(paths)
+        return [found[path] or self._checksum_or_cause(name) for name, path in zip(names, paths, strict=True)]
+
+    def _checksum_or_cause(self, name: str) -> str:
         try:
-            check_image_file(path, self.advice)
+            check_image_file(self.path(name), self.advice)
         except UserError as error:
             raise self._error(name, str(error)) from None
-        status = path.stat()
-        return f"{path.absolute()} {status.st_size} {status.st_mtime_ns}"
+        return hashlib.sha256(self.read(name)).hexdigest()
 
     def _error(self, name: str, message: str) -> UserError:
         return UserError(f"{self.first_use[name]}: {message}" if name in self.first_use else message)

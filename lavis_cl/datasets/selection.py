@@ -9,10 +9,12 @@ from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import cleaner, normalize
 from lavis_cl.metrics.disjoint import Styles, rewrite
+from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.seeds import stable_hash
 
 SPLITS = ("train", "val", "test")
 Groups = dict[tuple[str, str], list[Record]]  # by (split, task)
+Counts = dict[str, dict[str, tuple[int, int]]]  # by split and task: the questions used, and those before the caps
 
 
 @dataclass
@@ -30,6 +32,13 @@ class Selection:
     records: Groups
     compositional: dict[str, CompositionalTest]  # on `eval_split`
     available: dict[tuple[str, str], int]  # before the caps, by (split or "compositional", task or test)
+
+    def counts(self) -> Counts:
+        used = count(self.records) | {(COMPOSITIONAL, n): len(test.records) for n, test in self.compositional.items()}
+        counts: Counts = {}
+        for (split, task), available in self.available.items():
+            counts.setdefault(split, {})[task] = (used.get((split, task), 0), available)
+        return counts
 
 
 def refuse_repeats(groups: Groups, benchmark: str) -> None:

@@ -1,17 +1,21 @@
-"""Shard folders, named by a hash of what goes into them, and built on first use."""
+"""Shard folders, named by their content, and built on first use."""
 
-import hashlib
-import json
+import math
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from filelock import FileLock
 
+from lavis_cl.datasets.checksums import FileChecksums
 from lavis_cl.datasets.images import ImageSource
 from lavis_cl.datasets.records import Record
-from lavis_cl.datasets.shards import FORMAT_VERSION, ShardSet, write_shards
+from lavis_cl.datasets.shards import FORMAT_VERSION, ShardSet, content_sha256, describe, write_shards
+from lavis_cl.errors import UserError
+from lavis_cl.seeds import stable_hash
 from lavis_cl.storage.files import remove_leftovers
 
 
@@ -23,29 +27,34 @@ class ShardRequest(NamedTuple):
 
 
 def cached_shards(
-    cache_dir: Path, benchmark: str, requests: Sequence[ShardRequest], images_per_shard: int
+    cache_dir: Path, benchmark: str, requests: Sequence[ShardRequest], images_per_shard: int, files: FileChecksums
 ) -> dict[str, dict[str, ShardSet]]:
-    """split -> task -> shards. Every rank may call this: a lock makes one of them write."""
-    hashes = [_hash_inputs(request, images_per_shard) for request in requests]  # finds missing images first
+    """split -> task -> shards. Several processes may call this at once: a lock makes one of them write."""
+    for images in {id(request.images): request.images for request in requests}.values():  # finds missing ones first
+        images.checksums(sorted({r.image for one in requests if one.images is images for r in one.records}), files)
     built: dict[str, dict[str, ShardSet]] = {}
-    for (split, task, records, images), inputs in zip(requests, hashes, strict=True):
-        name = re.sub(r"\W", "_", task)[:40]
-        folder = cache_dir / "shards" / benchmark / f"{split}-{name}-{inputs[:16]}"
+    for split, task, records, images in requests:
+        described = describe(records, partial(images.checksums, files=files))
+        content, name = content_sha256(described.values()), re.sub(r"\W", "_", task)[:40]
+        key = stable_hash(FORMAT_VERSION, images_per_shard, task, content)
+        folder = cache_dir / "shards" / benchmark / f"{split}-{name}-{key:016x}"
+        folder = _equal_to(folder, task, content, math.ceil(len(described) / images_per_shard))
         if not folder.exists():
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.parent / ".lock"):
                 if not folder.exists():
                     remove_leftovers(folder.parent)
-                    origin = {"benchmark": benchmark, "split": split, "task": task, "inputs_sha256": inputs}
-                    write_shards(folder, records, images.read, images_per_shard, **origin)
+                    origin = {"benchmark": benchmark, "split": split, "task": task, "questions": len(records)}
+                    write_shards(folder, described, images.read, images_per_shard, **origin, inputs_sha256=content)
         built.setdefault(split, {})[task] = ShardSet(folder)
     return built
 
 
-def _hash_inputs(request: ShardRequest, images_per_shard: int) -> str:
-    digest = hashlib.sha256(json.dumps([FORMAT_VERSION, images_per_shard, request.task]).encode())
-    for r in request.records:
-        digest.update(json.dumps([r.id, r.image, r.question, r.answers, r.combines, r.group, r.category]).encode())
-    for image in sorted({record.image for record in request.records}):
-        digest.update(json.dumps(request.images.stamp(image)).encode())
-    return digest.hexdigest()
+def _equal_to(folder: Path, task: str, content: str, shards: int) -> Path:
+    """The folder itself, or one with its content. Version 0.1 named them by the paths and times of the images."""
+    for other in [] if folder.exists() else sorted(folder.parent.glob(f"{folder.name[:-16]}*")):
+        with suppress(UserError):
+            manifest = ShardSet(other).manifest
+            if (manifest["task"], manifest["content_sha256"], len(manifest["shards"])) == (task, content, shards):
+                return other
+    return folder

@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import math
 import re
 import sys
 import tarfile
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
+from mmap import ACCESS_READ, mmap
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,13 +19,15 @@ from PIL import Image
 from torch.utils.data import Dataset
 from webdataset import TarWriter
 
+from lavis_cl.datasets.images import refusing_truncated
 from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.threads import in_parallel
 from lavis_cl.errors import UserError
 from lavis_cl.progress import progress
 from lavis_cl.storage.files import read_checksummed, replacing, write_checksummed
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, INDEX = "manifest.json", "index.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,41 +46,67 @@ class StoredImage:
         return data
 
 
+def describe(records: Sequence[Record], checksums: Callable[[Sequence[str]], Sequence[str]]) -> dict[str, bytes]:
+    """By image, in order, the JSON that stands beside it. `checksums` gives those of the images' bytes."""
+    by_image = defaultdict(list)
+    for r in records:
+        question = {key: getattr(r, key) for key in ("id", "question", "answers", "combines", "group")}
+        by_image[r.image].append(question if r.category is None else question | {"category": r.category})
+    images = sorted(by_image)
+    return {
+        image: json.dumps({"image": image, "sha256": checksum, "questions": by_image[image]}).encode()
+        for image, checksum in zip(images, checksums(images), strict=True)
+    }
+
+
+def content_sha256(descriptions: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(descriptions)).hexdigest()
+
+
 def write_shards(
-    folder: Path, records: Sequence[Record], read_image: Callable[[str], bytes], images_per_shard: int, **manifest: Any
+    folder: Path,
+    described: Mapping[str, bytes],
+    read_image: Callable[[str], bytes],
+    images_per_shard: int,
+    **manifest: Any,
 ) -> None:
     """Writes the folder whole or not at all."""
-    by_image = defaultdict(list)
-    for record in records:
-        by_image[record.image].append(record)
-    images = sorted(by_image)
-    content = hashlib.sha256()
-    shards: list[str] = []
-    with replacing(folder) as temporary, progress(total=len(images), desc=f"shards {folder.name}") as bar:
+
+    def read(image: str) -> bytes:
+        if hashlib.sha256(data := read_image(image)).hexdigest() != json.loads(described[image])["sha256"]:
+            raise UserError(f"the image {image} changed while the shards were being built; run again")
+        return data
+
+    images, index = list(described), []
+    shards = [f"{number:06d}.tar" for number in range(math.ceil(len(images) / images_per_shard))]
+    with (
+        replacing(folder) as temporary,
+        refusing_truncated(),
+        closing(in_parallel(read, images)) as files,
+        progress(total=len(images), desc=f"shards {folder.name}") as bar,
+    ):
         temporary.mkdir()
-        for start in range(0, len(images), images_per_shard):
-            shards.append(f"{len(shards):06d}.tar")
-            with (temporary / shards[-1]).open("wb") as file, TarWriter(file, encoder=False, mtime=1) as writer:
-                for index, image in enumerate(images[start : start + images_per_shard], start):
-                    data = read_image(image)
-                    description = _describe(image, data, by_image[image])
-                    content.update(description)
+        for shard, start in zip(shards, range(0, len(images), images_per_shard), strict=True):
+            with (temporary / shard).open("wb") as file, TarWriter(file, encoder=False, mtime=1) as writer:
+                for number, image in enumerate(images[start : start + images_per_shard], start):
                     extension = PurePath(image).suffix.lower()
                     extension = extension[1:] if extension in Image.registered_extensions() else "img"
-                    writer.write({"__key__": f"{index:09d}", extension: data, "json": description})
+                    writer.write({"__key__": f"{number:09d}", extension: next(files), "json": described[image]})
                     bar.update()
-        counts = {"questions": len(records), "images": len(images), "content_sha256": content.hexdigest()}
+            index.append(_places(temporary / shard))
+        write_checksummed(temporary / INDEX, {"format_version": FORMAT_VERSION, "places": index})
+        counts = {"images": len(images), "content_sha256": content_sha256(described.values())}
         write_checksummed(
             temporary / MANIFEST, {"format_version": FORMAT_VERSION, **manifest, **counts, "shards": shards}
         )
 
 
-def _describe(image: str, data: bytes, records: Sequence[Record]) -> bytes:
-    questions = [{key: getattr(r, key) for key in ("id", "question", "answers", "combines", "group")} for r in records]
-    for question, record in zip(questions, records, strict=True):
-        if record.category is not None:
-            question["category"] = record.category
-    return json.dumps({"image": image, "sha256": hashlib.sha256(data).hexdigest(), "questions": questions}).encode()
+def _places(shard: Path) -> str:
+    """For each sample, the offset and size of its image and of its JSON."""
+    with tarfile.open(shard, "r:") as tar:
+        pictures = {m.name.partition(".")[0]: m for m in tar if not m.name.endswith(".json")}
+        pairs = [(pictures[m.name.partition(".")[0]], m) for m in tar if m.name.endswith(".json")]
+    return " ".join(f"{member.offset_data} {member.size}" for pair in pairs for member in pair)
 
 
 def _record(stored: dict[str, Any], image: str, task: str) -> Record:
@@ -93,17 +124,20 @@ class ShardSet(Dataset[Record]):
     """The records of a shard folder, and their images by random access.
 
     Streaming would tie the order and number of steps to the shards, ranks and workers. An index of offsets into the
-    tars, built on first use, leaves all of that to the sampler.
+    tars leaves all of that to the sampler.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            self.manifest = read_checksummed(folder / MANIFEST, FORMAT_VERSION)
-        except UserError as error:
-            raise UserError(f"{error}; delete {folder} and run again to rebuild it") from None
+        self.manifest = self._read(MANIFEST)
         if not all(re.fullmatch(r"\d+\.tar", name) for name in self.manifest["shards"]):
             raise _damaged(folder, "its manifest names a file that is not one of its tars")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        try:
+            return read_checksummed(self.folder / name, FORMAT_VERSION)
+        except UserError as error:
+            raise UserError(f"{error}; delete {self.folder} and run again to rebuild it") from None
 
     def __len__(self) -> int:
         return self.manifest["questions"]
@@ -127,18 +161,16 @@ class ShardSet(Dataset[Record]):
     def _index(self) -> tuple[list[Record], dict[str, StoredImage]]:
         records, images = [], {}
         content = hashlib.sha256()
-        for shard in (self.folder / name for name in self.manifest["shards"]):
+        index = self._read(INDEX)["places"] if (self.folder / INDEX).exists() else None  # older shards have none
+        for number, shard in enumerate(self.folder / name for name in self.manifest["shards"]):
             try:
-                with tarfile.open(shard, "r:") as tar, shard.open("rb") as file:
-                    pictures = {PurePath(m.name).stem: m for m in tar if not m.name.endswith(".json")}
-                    for member in (m for m in tar if m.name.endswith(".json")):
-                        file.seek(member.offset_data)
-                        description = file.read(member.size)
-                        content.update(description)
-                        sample, picture = json.loads(description), pictures[PurePath(member.name).stem]
-                        image = sample["image"]
-                        images[image] = StoredImage(shard, picture.offset_data, picture.size, sample["sha256"])
-                        records += [_record(q, image, self.manifest["task"]) for q in sample["questions"]]
+                places = map(int, (index[number] if index else _places(shard)).split())
+                with shard.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as tar:
+                    for offset, size, start, length in zip(places, places, places, places, strict=True):
+                        content.update(description := tar[start : start + length])
+                        sample = json.loads(description)
+                        images[sample["image"]] = StoredImage(shard, offset, size, sample["sha256"])
+                        records += [_record(q, sample["image"], self.manifest["task"]) for q in sample["questions"]]
             except (OSError, tarfile.TarError, ValueError, KeyError) as error:
                 raise _damaged(shard, error) from None
         if content.hexdigest() != self.manifest["content_sha256"]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import PurePath
 
 from lavis_cl.datasets.base import Benchmark, ContinualBuilder, FolderBuilder
+from lavis_cl.datasets.listing import Folders, folders_of, open_shards
 from lavis_cl.datasets.readers.gqa import read_coco_ids
 from lavis_cl.datasets.readers.vqa import coco_id
 from lavis_cl.datasets.records import Sample
@@ -30,24 +31,37 @@ def unlabelled_source(builder: ContinualBuilder, method: str) -> ContinualBuilde
     return BUILDERS[name]({"max_train_per_task": PER_TASK} | keys, key, first_release=builder.first_release)
 
 
-def add_unlabelled(benchmark: Benchmark, builder: ContinualBuilder, source: ContinualBuilder) -> None:
-    """Leaves out every photo on which the benchmark is scored."""
+def unlabelled_request(source: ContinualBuilder) -> ShardRequest:
     chosen = source.select().records
     records = [
         replace(r, answers=(), task=UNLABELLED) for task in source.tasks for r in chosen.get(("train", task), ())
     ]
+    return ShardRequest(UNLABELLED, source.NAME, records, source.images)
+
+
+def add_unlabelled(benchmark: Benchmark, builder: ContinualBuilder, source: ContinualBuilder) -> None:
+    """Leaves out every photo on which the benchmark is scored."""
     tested = [shards for split, parts in benchmark.splits.items() if split != "train" for shards in parts.values()]
     scored = {name: image.sha256 for shards in tested for name, image in shards.images.items()}
-    shared = _same_photos(builder, scored, source, {record.image for record in records})
-    request = ShardRequest(UNLABELLED, source.NAME, [r for r in records if r.image not in shared], source.images)
-    benchmark.splits |= cached_shards(builder.cache_dir, source.NAME, [request], builder.settings.images_per_shard)
+
+    def build() -> tuple[Folders, int]:
+        records = (request := unlabelled_request(source)).records
+        shared = _same_photos(builder, scored, source, {record.image for record in records})
+        request = request._replace(records=[record for record in records if record.image not in shared])
+        size, files = builder.settings.images_per_shard, source.file_checksums(builder.cache_dir)
+        return folders_of(
+            cached_shards(builder.cache_dir, source.NAME, [request], size, files), builder.cache_dir
+        ), len(records)
+
+    splits, offered = open_shards(builder.cache_dir, build)
+    benchmark.splits |= splits
 
     shards, hashes = benchmark.splits[UNLABELLED][source.NAME], set(scored.values())
     samples = (Sample(record, shards.images[record.image]) for record in shards.records)
     benchmark.unlabelled = [sample for sample in samples if sample.image.sha256 not in hashes]
     if not benchmark.unlabelled:
         raise UserError(f"{source.key} has no training question about an image that is not scored")
-    left_out = len(records) - len(benchmark.unlabelled)
+    left_out = offered - len(benchmark.unlabelled)
     logger.info("%d unlabelled questions; %d more are about scored images.", len(benchmark.unlabelled), left_out)
 
 

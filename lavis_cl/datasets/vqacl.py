@@ -71,7 +71,7 @@ class VQACLBuilder(VQABuilder):
             return
         folder = self.need(self.settings.partitions)
         for split, task in ((split, task) for split in SPLITS for task in self.tasks):
-            if (path := folder / f"karpathy_{split}_q_{task}.json").exists():
+            if (path := self.watch(folder / f"karpathy_{split}_q_{task}.json")).exists():
                 yield from ((split, task, source) for source in read_partition(path))
 
     def check(self, chosen: Selection, splits: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from lavis_cl.backbones.base import Backbone, Encoded, TokenLogits
 from lavis_cl.backbones.features import Features
 from lavis_cl.backbones.ranking import Ranking, rank
+from lavis_cl.backbones.uploads import upload
 from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.methods.experts import EXPERT_HOOKS, Answer, Experts
 from lavis_cl.renamed import also_takes, keep_released_names
@@ -39,7 +40,8 @@ class Batch:
     def __getitem__(self, rows: list[int]) -> "Batch":
         if rows == list(range(len(self))):  # the same features, so that their projections are remembered
             return Batch(self.features, list(self.records))
-        return Batch(self.features[rows], [self.records[row] for row in rows])
+        index = upload(torch.tensor(rows).long(), self.features.device) if torch.is_tensor(self.features) else rows
+        return Batch(self.features[index], [self.records[row] for row in rows])
 
     def __add__(self, other: "Batch") -> "Batch":
         return Batch(torch.cat([self.features, other.features]), self.records + other.records)
@@ -55,7 +57,7 @@ class Batch:
     def cross_entropy(self, predicted: TokenLogits) -> Tensor:
         """(batch,): of the logits for these targets, with the weights of `run.target_rule`."""
         losses = predicted.cross_entropy()
-        return losses * losses.new_tensor([record.weight for record in self.records])
+        return losses * upload([float(record.weight) for record in self.records], losses.device)
 
 
 class Loss:

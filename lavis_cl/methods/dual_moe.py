@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import cycle, islice
+from itertools import accumulate, cycle, islice
 from typing import Annotated, Any
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_co
 from lavis_cl.methods.parts.ridge import RidgeRouter
 from lavis_cl.methods.parts.router import LstmRouter
 from lavis_cl.methods.registry import register_method, register_preset
+from lavis_cl.seeds import row_generators
 
 VQG_PROMPT = "Generate a {task} question for the image where the possible answers are {answers}"
 logger = logging.getLogger(__name__)
@@ -151,12 +152,11 @@ class DualMoE(Experts, Method):
 
     def write_as(self, expert: int, features: Features) -> list[Generation]:
         """Each question is for an answer drawn from the expert's table."""
-        table = self.answer_tables[expert]
-        drawn = random.choices(list(table), weights=list(table.values()), k=len(features))
+        answers, sums = list(self.answer_tables[expert]), list(accumulate(self.answer_tables[expert].values()))
+        generators: Sequence[Any] = row_generators(len(features)) or [random] * len(features)
+        drawn = [rng.choices(answers, cum_weights=sums) for rng in generators]
         with self.backbone.adapters.use(vqg(expert)):
-            encoded = self.backbone.encode_prompts(
-                features, self._writing_prompts(expert, [[answer] for answer in drawn])
-            )
+            encoded = self.backbone.encode_prompts(features, self._writing_prompts(expert, drawn))
             return self.backbone.generate(encoded, self.settings.question_decoding)
 
     @classmethod

@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from lavis_cl.backbones.features import Features, OfOneImage, converted, stack, unstack
+from lavis_cl.backbones.uploads import upload
 from lavis_cl.config.settings import as_dict, literal
 from lavis_cl.config.user_code import file_sha256
 from lavis_cl.datasets.processors import build_processor
@@ -99,7 +101,7 @@ class ContinualModel(nn.Module):
         return [converted(one, lambda t: t.to(self.dtype) if t.is_floating_point() else t) for one in unstack(features)]
 
     def on_device(self, image: OfOneImage) -> OfOneImage:
-        return converted(image, lambda tensor: tensor.to(self.device))
+        return converted(image, partial(upload, device=self.device))
 
     @torch.no_grad()
     def answer(self, features: Features, questions: Sequence[str], expert: int | None = None) -> list[Answer]:

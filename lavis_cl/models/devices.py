@@ -1,21 +1,42 @@
 """The device and the precision that a model runs in."""
 
+import logging
 import os
+import re
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
 
 import torch
 
 from lavis_cl.errors import UserError
 
+# The last release whose usual wheel is built for CUDA 12, with kernels from the V100 to Blackwell.
+TORCH_FOR_CUDA_12 = "torch==2.10.0"
+logger = logging.getLogger(__name__)
 
-def choose_device(setting: str) -> torch.device:
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+
+def choose_device(setting: str, cpu_fallback: bool = False) -> torch.device:
+    """A GPU that is there and cannot be used is an error. With `cpu_fallback`, `auto` only warns of it."""
+    if setting == "cpu":
         return torch.device("cpu")
-    count = torch.cuda.device_count()
-    # Under SLURM, LAVIS's `init_distributed_mode` chooses the GPU itself, and there is no LOCAL_RANK.
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_initialized() else 0))
-    if index >= count:
-        raise UserError(f"process {index} needs a GPU, and PyTorch sees {count}; start fewer, or set run.device=cpu")
-    return torch.device("cuda", index)
+    if torch.cuda.is_available():
+        device = _own_gpu()
+        if not (fault := _lacks_kernels(device)):
+            return device
+    elif os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        fault, cpu_fallback = "CUDA_VISIBLE_DEVICES hides every GPU; unset it to use one", True
+    elif (report := _driver_report()) is not None:
+        fault = _sees_no_gpu(report)
+    elif setting == "auto":
+        return torch.device("cpu")
+    else:
+        fault = "run.device=cuda needs a GPU, and this machine has no NVIDIA driver"
+    if setting == "cuda" or not cpu_fallback:
+        raise UserError(f"{fault}. To run on the CPU all the same, add --options run.device=cpu")
+    _warn_once(f"Running on the CPU. {fault}.")
+    return torch.device("cpu")
 
 
 def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
@@ -24,3 +45,67 @@ def choose_dtype(setting: str, device: torch.device) -> torch.dtype:
     if setting == "bf16" and device.type == "cuda" and not gpu_has_bf16:
         raise UserError("this GPU has no bf16; set run.precision=auto")
     return torch.bfloat16 if setting == "bf16" or (setting == "auto" and gpu_has_bf16) else torch.float32
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    described = Path("/proc/cpuinfo").read_text() if Path("/proc/cpuinfo").exists() else ""
+    return next(iter(re.findall(r"model name\s*: (.+)", described)), "CPU")
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _own_gpu() -> torch.device:
+    count = torch.cuda.device_count()
+    # Under SLURM, LAVIS's `init_distributed_mode` chooses the GPU itself, and there is no LOCAL_RANK.
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device() if torch.cuda.is_initialized() else 0))
+    if index >= count:
+        raise UserError(f"process {index} needs a GPU, and PyTorch sees {count}; start fewer, or set run.device=cpu")
+    return torch.device("cuda", index)
+
+
+def _driver_report() -> str | None:
+    """What `nvidia-smi` prints, if an NVIDIA driver is loaded. A login node often has the program and no driver."""
+    if program := shutil.which("nvidia-smi"):
+        done = subprocess.run([program], capture_output=True, text=True, errors="replace")
+        if done.returncode == 0:
+            return done.stdout
+    return "" if Path("/proc/driver/nvidia/version").exists() else None
+
+
+def _mend(package: str) -> str:
+    return (
+        f"run `pip install --force-reinstall {package} torchvision`, or `TORCH={package} bash run_scripts/install.sh`"
+    )
+
+
+def _sees_no_gpu(report: str) -> str:
+    built = torch.version.cuda
+    start = f"This machine has an NVIDIA driver, but PyTorch {torch.__version__} sees no GPU"
+    if built is None:
+        return f"{start}, as it is built without CUDA; {_mend(TORCH_FOR_CUDA_12)}"
+    driver = re.search(r"CUDA Version: *((\d+)\.\d+)", report)
+    if driver and int(driver[2]) < int(built.partition(".")[0]):
+        return f"{start}: it is built for CUDA {built}, and the driver has {driver[1]}; {_mend(TORCH_FOR_CUDA_12)}"
+    return (
+        f"{start}. Check that the job was given one, and that CUDA_VISIBLE_DEVICES names it. If the driver is older "
+        f"than CUDA {built}, {_mend(TORCH_FOR_CUDA_12)}"
+    )
+
+
+def _lacks_kernels(device: torch.device) -> str:
+    """Machine code runs on later GPUs of the same major version, and PTX (`compute_`) on all later ones."""
+    major, minor = torch.cuda.get_device_capability(device)
+    listed = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    built = [(kind, (int(first), int(last))) for kind, first, last in listed]
+    if not built or any(v <= (major, minor) and (kind == "compute" or v[0] == major) for kind, v in built):
+        return ""
+    package = TORCH_FOR_CUDA_12 if (major, minor) < max(version for _, version in built) else "torch"
+    return (
+        f"PyTorch {torch.__version__} has no kernels for the {device_name(device)} (compute capability "
+        f"{major}.{minor}); {_mend(package)}"
+    )

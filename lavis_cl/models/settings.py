@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from lavis_cl.backbones.base import Backbone, BackboneSettings
+from lavis_cl.backbones.downloads import Download, downloads
 from lavis_cl.backbones.weights import check_exists
 from lavis_cl.config.roles import ADAPTERS, BINDING, RECORDED, SCORING, Role, declared_role, declared_roles, role_of
 from lavis_cl.config.run import RunSettings
@@ -42,6 +43,10 @@ class ModelSettings:
     @property
     def weight_sources(self) -> dict[str, str]:
         return self.backbone_class.weight_sources(self.backbone)
+
+    @property
+    def downloads(self) -> list[Download]:
+        return downloads(self.weight_sources.items(), getattr(self.backbone, "random_weights", False))
 
     @property
     def roles(self) -> dict[str, Role]:

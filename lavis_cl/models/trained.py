@@ -50,7 +50,7 @@ class TrainedModel:
         if "datasets" in chosen:
             raise UserError("no data set is read here, so only model.* and run.* can be changed")
         self._run = parse_settings(RunSettings, stored["run"] | chosen.get("run", {}), "run")
-        device = choose_device(self._run.device)
+        device = choose_device(self._run.device, cpu_fallback=True)
         dtype = choose_dtype(self._run.precision, device)
         self._model = ContinualModel.from_checkpoint(checkpoint, chosen.get("model", {}), device, dtype)
         self._transform, self._styles = self._model.image_processor(scoring_processor(checkpoint)), checkpoint.styles
@@ -62,7 +62,7 @@ class TrainedModel:
     def ask_each(self, pairs: Iterable[tuple[Picture, str]]) -> Iterator[Reply]:
         """For (image, question) pairs, in batches of `run.batch_size_eval`."""
         left = iter(pairs)
-        while batch := list(islice(left, self._run.batch_size_eval)):
+        while batch := list(islice(left, self._run.batch_size_outside_runs)):
             questions = [self._checked(question) for _, question in batch]
             answers = self._model.answer(self._features([image for image, _ in batch]), questions)
             with torch.no_grad():

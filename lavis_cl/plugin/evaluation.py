@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(config: EvaluationConfig) -> dict[str, Any]:
     """LAVIS's metrics by split, on the first rank. What LAVIS prints on the way goes to the error stream."""
-    run, device = config.run, choose_device(config.run.device)
+    run, device = config.run, choose_device(config.run.device, config.run.cpu_fallback)
     paths = {"output_dir": config.output_dir, "result_dir": config.output_dir / "result"}
     paths |= {"cache_root": user_path(run.cache_root).absolute()} if run.cache_root else {}
     with process_group(device), _registered(paths), redirect_stdout(None if get_rank() else sys.stderr):
@@ -45,7 +45,7 @@ def evaluate(config: EvaluationConfig) -> dict[str, Any]:
             data = datasets[split]
             share: Any = DistributedSampler(data, get_world_size(), get_rank(), shuffle=False)
             loader = DataLoader(
-                data, run.batch_size_eval, sampler=share, num_workers=run.num_workers, collate_fn=data.collater
+                data, run.batch_size_outside_runs, sampler=share, num_workers=run.num_workers, collate_fn=data.collater
             )
             task.before_evaluation(model=model, dataset=data)
             with torch.no_grad():

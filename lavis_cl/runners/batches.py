@@ -8,30 +8,30 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader
 
 from lavis_cl.backbones.base import BackboneSettings
 from lavis_cl.backbones.features import Features, OfOneImage, stack
 from lavis_cl.config.roles import BINDING, role_of
 from lavis_cl.config.run import RunSettings
-from lavis_cl.datasets.images import decode_image
 from lavis_cl.datasets.processors import OWN, RESIZE
-from lavis_cl.datasets.records import ImageFile, Record, Sample
+from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
 from lavis_cl.ranks import gather, get_rank, get_world_size
+from lavis_cl.runners.batch_sizes import EVAL, TRAIN, BatchSizes, is_out_of_memory
+from lavis_cl.runners.reading import Images, Read, Reading
 from lavis_cl.runners.stopping import outlive_sigterm
-from lavis_cl.seeds import seed_everything, seeded
+from lavis_cl.seeds import seed_everything, seeded_rows, stable_hash
 from lavis_cl.stack import HAS_LAVIS
 from lavis_cl.storage.feature_cache import FeatureCache
 from lavis_cl.storage.journal import Journal
 
 T = TypeVar("T")
-Images = Mapping[str, ImageFile]
-_Read = tuple[dict[str, OfOneImage], dict[str, OfOneImage]] | UserError
 ROUND_BATCHES = 64  # per rank, between two entries of a journal
+ENCODED_AT_ONCE = 64  # images, at most
 
 
 def chunks(items: Sequence[T], size: int) -> list[Sequence[T]]:
@@ -47,46 +47,26 @@ def _image_settings(model: ContinualModel) -> dict[str, Any]:
     return {key: section[key] for key in own if role_of(f"model.{key}", roles) == BINDING}
 
 
-class _Reading(Dataset[Any]):
-    """The workers' share. Per batch and distinct image: its cached features, or else its pixels."""
-
-    def __init__(
-        self, images: Images, batches: Sequence[Sequence[Record]], transform: Any, cache: FeatureCache | None, seed: int
-    ) -> None:
-        self.images, self.batches, self.transform, self.cache, self.seed = images, batches, transform, cache, seed
-
-    def __len__(self) -> int:
-        return len(self.batches)
-
-    def __getitem__(self, index: int) -> _Read:
-        features, pixels = {}, {}
-        for name in dict.fromkeys(record.image for record in self.batches[index]):
-            if self.cache and (cached := self.cache.get(self.images[name].sha256)) is not None:
-                features[name] = cached
-                continue
-            try:
-                with seeded(self.seed, index, name):  # so that augmentation does not depend on the workers
-                    pixels[name] = self._process(name)
-            except UserError as error:
-                return error  # raised in a worker, it would arrive wrapped in a traceback
-        return features, pixels
-
-    def _process(self, name: str) -> OfOneImage:
-        image = decode_image(self.images[name].read(), name)
-        try:
-            return self.transform(image)
-        except ValueError as error:  # Qwen-VL's refuses a very long and thin image
-            raise UserError(f"the model's processor cannot take the image {name}: {error}") from None
+def can_cache(model: ContinualModel, processor: Mapping[str, Any]) -> bool:
+    """Whether an image always gives the same features."""
+    return processor["name"] in (RESIZE, OWN) and not model.backbone.features_are_pixels
 
 
 class BatchSource:
-    def __init__(self, model: ContinualModel, processor: dict[str, Any], cache_dir: Path, run: RunSettings) -> None:
+    def __init__(
+        self,
+        model: ContinualModel,
+        processor: dict[str, Any],
+        cache_dir: Path,
+        run: RunSettings,
+        sizes: BatchSizes | None = None,
+    ) -> None:
+        self.sizes = sizes or BatchSizes(run, model.device)
         self._model = model
         self._run = run
         self._transform = model.image_processor(processor)
         self._cache = None
-        is_fixed = processor["name"] in (RESIZE, OWN) and not model.backbone.features_are_pixels
-        if is_fixed and run.feature_cache_gb > 0:
+        if can_cache(model, processor) and run.feature_cache_gb > 0:
             origin: dict[str, object] = {
                 "weights": model.backbone.fingerprint,
                 "settings": _image_settings(model),
@@ -96,13 +76,19 @@ class BatchSource:
             }
             self._cache = FeatureCache(cache_dir / "features", origin, run.feature_cache_gb)
 
+    @property
+    def caches(self) -> bool:
+        return self._cache is not None
+
     def load(
         self, images: Images, batches: Sequence[Sequence[Record]], numbers: Sequence[int] | None = None
     ) -> Generator[Batch, None, None]:
         """The batches with these numbers, or all. They depend neither on the workers nor on the batches left out."""
         numbers = range(len(batches)) if numbers is None else numbers
+        seed, by_batch = torch.initial_seed(), not self.sizes.is_auto(TRAIN)
         loader = DataLoader(
-            _Reading(images, batches, self._transform, self._cache, torch.initial_seed()),
+            Reading(images, batches, self._transform, self._cache, seed, by_batch),
+            pin_memory=self._model.device.type == "cuda",
             batch_size=None,
             sampler=numbers,
             num_workers=self._run.num_workers if numbers else 0,
@@ -118,7 +104,7 @@ class BatchSource:
         """One batch, read by this process. Its samples may come from data sets whose images share names."""
         images = {sample.image.sha256: sample.image for sample in samples}
         by_hash = [replace(sample.record, image=sample.image.sha256) for sample in samples]
-        item = _Reading(images, [by_hash], self._transform, self._cache, random.getrandbits(63))[0]
+        item = Reading(images, [by_hash], self._transform, self._cache, random.getrandbits(63))[0]
         return Batch(self._features(images, by_hash, item), [sample.record for sample in samples])
 
     def with_targets(self, batch: Batch) -> Batch:
@@ -136,32 +122,62 @@ class BatchSource:
         label: str,
         journal: Journal | None = None,
     ) -> list[T]:
-        """One result per record. Ranks take whole batches in turn, and each batch has its own seed, so every record is
-        handled exactly once, and the results depend neither on the number of ranks nor on what the journal held."""
-        seed, rank, ranks = random.getrandbits(63), get_rank(), get_world_size()
-        batches = chunks(records, self._run.batch_size_eval)
-        done = journal.begin_pass(label, [(r.id, r.image, r.question) for r in records]) if journal else []
-        left = range(len(done), len(batches))
-        mine = left[rank::ranks]
-        with closing(self.load(images, batches, mine)) as loaded, progress(total=len(mine), desc=label) as bar:
-            for numbers in chunks(left, ROUND_BATCHES * ranks):
-                results = {}
-                for number in numbers[rank::ranks]:
-                    batch = next(loaded)
-                    seed_everything(seed, number)
-                    results[number] = function(batch)
-                    bar.update()
-                results = {number: values for share in gather(results) for number, values in share.items()}
-                done += [results[number] for number in numbers]
-                if journal:
-                    journal.add(numbers[0], done[numbers[0] :])
+        """The results of all batches, in order. Ranks take whole batches in turn, and the random draws follow from a
+        batch's place, so the results depend neither on the number of ranks nor on what the journal held."""
+        seed, asked = random.getrandbits(63), [(record.id, record.image, record.question) for record in records]
+        done, start = journal.begin_pass(label, asked) if journal else ([], 0)
+        with progress(total=len(records), desc=label, initial=start) as bar, self.sizes.advising(EVAL):
+            while start < len(records):
+                size, ranks = self.sizes[EVAL], get_world_size()
+                starts = range(start, len(records), size)[: ROUND_BATCHES * ranks]
+                mine, fitting = self._round(function, images, records, starts[get_rank() :: ranks], seed, bar)
+                if not (self.sizes.is_auto(EVAL) and self.sizes.agree(EVAL, fitting)):
+                    results = {place: values for share in gather(mine) for place, values in share.items()}
+                    start, new = min(len(records), starts[-1] + size), [results[place] for place in starts]
+                    if journal:
+                        journal.add(len(done), new, start)
+                    done += new
+                bar.n = start
         seed_everything(seed, "done")
         return [value for values in done for value in values]
 
-    def _features(self, images: Images, records: Sequence[Record], item: _Read) -> Features:
+    def _round(
+        self,
+        function: Callable[[Batch], list[T]],
+        images: Images,
+        records: Sequence[Record],
+        starts: range,
+        seed: int,
+        bar: Any,
+    ) -> tuple[dict[int, list[T]], int]:
+        """This rank's results by their batches' starts, and the size that it can take. If that is a smaller one than
+        before, it has run out of memory and left the round unfinished."""
+        size, by_record, results = self.sizes[EVAL], self.sizes.is_auto(EVAL), {}
+
+        def run(start: int, batch: Batch) -> list[T]:
+            seed_everything(seed, start if by_record else start // size)
+            with seeded_rows(stable_hash(seed, start + row) for row in range(len(batch) if by_record else 0)):
+                return function(batch)
+
+        with closing(self.load(images, [records[start : start + size] for start in starts])) as loaded:
+            for start in starts:
+                try:
+                    results[start] = run(start, next(loaded))
+                except Exception as error:
+                    if not (by_record and is_out_of_memory(error)):
+                        raise
+                    break
+                bar.update(size * get_world_size())
+            else:
+                return results, size
+        failed = [Sample(record, images[record.image]) for record in records[start : start + size]]
+        return {}, self.sizes.largest_fitting(EVAL, lambda n: run(start, self.fetch(failed[:n])), len(failed) - 1)
+
+    def _features(self, images: Images, records: Sequence[Record], item: Read) -> Features:
         if isinstance(item, UserError):
             raise item
-        features = {name: self._model.on_device(one) for name, one in (item[0] | self._encode(images, item[1])).items()}
+        cached, pixels = item[0].unpack(self._model.device), item[1].unpack(torch.device("cpu"))
+        features = cached | {name: self._model.on_device(one) for name, one in self._encode(images, pixels).items()}
         return stack([features[record.image] for record in records])
 
     def _encode(self, images: Images, pixels: dict[str, OfOneImage]) -> dict[str, OfOneImage]:
@@ -169,7 +185,7 @@ class BatchSource:
         if self._cache:  # workers read ahead, so some have been encoded since
             features = {name: f for name in pixels if (f := self._cache.get(images[name].sha256)) is not None}
         # On a CPU, one at a time costs little and gives the same bits whichever run fills the cache.
-        size = 1 if self._model.device.type == "cpu" else self._run.batch_size_eval
+        size = 1 if self._model.device.type == "cpu" else min(self.sizes[EVAL], ENCODED_AT_ONCE)
         for names in chunks([name for name in pixels if name not in features], size):
             encoded = self._model.encode_each([pixels[name] for name in names])
             for name, value in zip(names, encoded, strict=True):
@@ -177,3 +193,13 @@ class BatchSource:
                 if self._cache:
                     self._cache.put(images[name].sha256, value)
         return features
+
+
+def batch_sources(
+    model: ContinualModel, processors: Mapping[str, dict[str, Any]], cache_dir: Path, run: RunSettings
+) -> dict[str, BatchSource]:
+    """For `train` and `eval`. With equal processors they are one, and so have one cache with one budget."""
+    scoring = BatchSource(model, processors["eval"], cache_dir, run)
+    is_same = processors["train"] == processors["eval"]
+    training = scoring if is_same else BatchSource(model, processors["train"], cache_dir, run, scoring.sizes)
+    return {"train": training, "eval": scoring}

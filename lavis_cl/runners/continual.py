@@ -7,6 +7,8 @@ from contextlib import closing
 from statistics import fmean
 from typing import Any
 
+import torch
+
 from lavis_cl.backbones.base import Generation
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import Record
@@ -14,11 +16,12 @@ from lavis_cl.errors import UserError, error_context
 from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.metrics.tally import CHECKPOINT, after_task
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.models.devices import device_name
 from lavis_cl.ranks import barrier, gather, get_world_size, is_first_process
-from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.batches import batch_sources
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.provenance import provenance
-from lavis_cl.runners.resuming import carried_on, restore_latest
+from lavis_cl.runners.resuming import batch_sizes, carried_on, restore_latest
 from lavis_cl.runners.scoring import Scoring, write_thumbnail
 from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import ByGroup, by_object_group
@@ -45,20 +48,24 @@ class ContinualRunner:
         self.earlier = experiment.base.tasks if experiment.base else []
         self.task_sets = model.method.task_sets(self.tasks)
         self.folder = RunFolder(experiment.output_dir)
-        processors = experiment.image_processors
-        self.sources = {mode: BatchSource(model, p, benchmark.cache_dir, self.run) for mode, p in processors.items()}
-        if processors["train"] == processors["eval"]:  # one feature cache, and so one budget
-            self.sources["train"] = self.sources["eval"]
+        self.sources = batch_sources(model, experiment.image_processors, benchmark.cache_dir, self.run)
         # For those who watch a run, as the contract does.
         self.on_snapshot: Callable[[], None] = lambda: None
         self.on_task_learned: Callable[[], None] = lambda: None
         self._provenance = provenance(experiment, benchmark, model)
         self._logs: list[TrainingLog] = []
+        logger.info(
+            "Device: %s (%s), precision %s, %d rank(s).",
+            *(model.device, device_name(model.device), model.backbone_info.precision, get_world_size()),
+        )
 
     def train(self) -> Results:
         """Runs whatever the output folder does not hold yet."""
         stored = self.folder.read_results()
         self._provenance = carried_on(stored, self._provenance, self.folder.path)
+        sizes = batch_sizes(self.experiment, self.model.device, self.folder, self._provenance.run_id)
+        for source in self.sources.values():
+            source.sizes = sizes
         scoring = Scoring(
             self.model, self.benchmark, self.sources["eval"], self.run, self.folder, self._provenance, stored
         )
@@ -133,7 +140,8 @@ class ContinualRunner:
     def _enter(self, phase: str) -> Journal:
         """Returns the phase's journal, and deletes the work in progress of the earlier phases."""
         self.folder.drop_progress(keep=self.folder.progress(phase))
-        return Journal(self.folder.progress(phase), self._provenance.run_id, kinds=(Generation, Prediction))
+        size = self.run.batch_size_eval if isinstance(self.run.batch_size_eval, int) else 0
+        return Journal(self.folder.progress(phase), self._provenance.run_id, (Generation, Prediction), size)
 
     @property
     def _next_task(self) -> str:
@@ -195,6 +203,10 @@ class ContinualRunner:
                 "trainable_parameters": trained.trainable_parameters + current.fitted_parameters,
                 "router_parameters": current.fitted_parameters,
                 "seconds": round(time.monotonic() - started, 1),
+                "device_name": device_name(device := self.model.device),
+                "peak_gpu_gb": round(torch.cuda.max_memory_allocated(device) / 1e9, 2)
+                if device.type == "cuda"
+                else 0.0,
                 "kept_bytes": self.model.kept_bytes(),
             }
             self._logs.append(log := trained.model_copy(update=figures).with_report(report))

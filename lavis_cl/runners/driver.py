@@ -7,10 +7,11 @@ from itertools import product
 
 from lavis_cl.config.paths import user_path
 from lavis_cl.datasets.base import Benchmark
+from lavis_cl.datasets.listing import open_benchmark
 from lavis_cl.datasets.unlabelled import add_unlabelled
 from lavis_cl.errors import UserError
 from lavis_cl.models.continual import ContinualModel
-from lavis_cl.models.devices import choose_device, choose_dtype
+from lavis_cl.models.devices import choose_dtype
 from lavis_cl.runners.continual import ContinualRunner
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.fairness import check_fair, check_held_out, teachers
@@ -25,7 +26,7 @@ logger = logging.getLogger(__name__)
 
 def train(experiment: Experiment) -> Results:
     """Runs or resumes the task sequence."""
-    with training_runner(experiment, training_data(experiment)) as runner:
+    with process_group(experiment.device), training_runner(experiment, training_data(experiment)) as runner:
         return runner.train()
 
 
@@ -33,7 +34,10 @@ def evaluate(
     experiment: Experiment, benchmark: Benchmark | None = None, model: ContinualModel | None = None
 ) -> Results:
     """Scores `model.checkpoint`, on the configured tasks that it has learned."""
-    with _runner(experiment, benchmark or evaluation_data(experiment), model) as runner:
+    with (
+        process_group(experiment.device),
+        _runner(experiment, benchmark or evaluation_data(experiment), model) as runner,
+    ):
         return runner.evaluate()
 
 
@@ -70,7 +74,7 @@ def evaluation_data(experiment: Experiment) -> Benchmark:
 
 def _build(experiment: Experiment) -> Benchmark:
     source = None if experiment.checkpoint else experiment.unlabelled_source()
-    benchmark = experiment.builder.build_benchmark(experiment.builder.select(experiment.run.eval_split))
+    benchmark = open_benchmark(experiment.builder, experiment.run.eval_split)
     if source:
         add_unlabelled(benchmark, experiment.builder, source)
     return benchmark
@@ -113,7 +117,7 @@ def _name_images_under(experiment: Experiment, root: str | None) -> None:
 
 def build_model(experiment: Experiment, kind: type[ContinualModel] = ContinualModel) -> ContinualModel:
     """On this rank's device, and equal on all ranks."""
-    device = choose_device(experiment.run.device)
+    device = experiment.device
     dtype = choose_dtype(experiment.run.precision, device)
     seed_everything(experiment.run.seed, "model")
     return kind(experiment.model, device, dtype)
@@ -137,5 +141,5 @@ def _runner(experiment: Experiment, benchmark: Benchmark, model: ContinualModel 
             "The run was stored by version 0.1, and its files are read by that version's rules, under which votes are "
             "normalised before they are stored. A new run takes them as they are."
         )
-    with process_group(choose_device(experiment.run.device)):
+    with process_group(experiment.device):
         yield ContinualRunner(experiment, model or build_model(experiment), benchmark)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig, OmegaConf
 
 from lavis_cl.config.paths import user_path
@@ -19,6 +20,7 @@ from lavis_cl.datasets.unlabelled import unlabelled_source
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods import DEFAULT_METHOD
 from lavis_cl.methods.registry import carried_settings
+from lavis_cl.models.devices import choose_device
 from lavis_cl.models.registry import find_architecture
 from lavis_cl.models.settings import all_schemas, parse_model
 from lavis_cl.storage.checkpoint import Checkpoint
@@ -71,6 +73,7 @@ class Experiment:
         merged: Any = OmegaConf.merge(OmegaConf.create(defaults), project)
         self.run = parse_settings(RunSettings, merged.run, "run")
         merged.run = literal(asdict(self.run))
+        self.batch_limits: dict[str, int] = {}  # see `resuming.take_smaller_batches`
         self.output_dir = user_path(self.run.output_dir)
         self.model = parse_model(as_dict(merged.model))
         self.builder = self._open_builder(BUILDERS[name], merged.datasets[name])
@@ -90,6 +93,11 @@ class Experiment:
             if not any(run and run.is_from_first_release for run in stored):
                 raise
             return builder(section, learned=learned, first_release=True)
+
+    @property
+    def device(self) -> torch.device:
+        """This rank's."""
+        return choose_device(self.run.device, self.run.cpu_fallback)
 
     def unlabelled_source(self) -> ContinualBuilder | None:
         """The second data set, if the method trains on one."""

@@ -1,5 +1,6 @@
 """What an optimiser step is made of: the optimiser, accumulation and the exchange of gradients."""
 
+import heapq
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -9,10 +10,13 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lavis_cl.config.run import RunSettings
+from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
-from lavis_cl.methods.base import Batch
+from lavis_cl.methods.base import Batch, TaskData
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import get_world_size
+from lavis_cl.runners.batch_sizes import TRAIN, BatchSizes
+from lavis_cl.seeds import seeded
 
 
 class _Trainable(nn.Module):
@@ -39,8 +43,8 @@ class Objective:
             # An adapter can sit out a batch, as the question writer does when all its samples are fused ones.
             self._loss = DistributedDataParallel(self._trainable, find_unused_parameters=True)
 
-    def backward(self, batches: Sequence[tuple[Batch, float]], update: int) -> tuple[dict[str, float], list[Any]]:
-        """Returns this rank's weighted terms, and its notes."""
+    def backward(self, batches: Sequence[tuple[Batch, float]], update: int) -> tuple[dict[str, Tensor], list[Any]]:
+        """Returns this rank's weighted terms, still on the device, and its notes."""
         terms: dict[str, Any] = {}
         notes: list[Any] = []
         for index, (batch, weight) in enumerate(batches, 1):
@@ -49,7 +53,7 @@ class Objective:
             output = self._trainable.output
             terms |= {name: terms.get(name, 0) + weight * term for name, term in output["terms"].items()}
             notes += output["notes"] if weight else []
-        return {name: term.item() for name, term in terms.items()}, notes
+        return terms, notes
 
 
 def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.AdamW:
@@ -65,3 +69,21 @@ def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.Adam
     if model.backbone.adapters.copied and not any(p in own_rates for group in groups for p in group["params"]):
         raise UserError("the projector trains as part of an adapter, and this method trains none")
     return torch.optim.AdamW(groups, lr=run.init_lr, betas=(0.9, run.beta2), fused=True)
+
+
+def fit_batch_size(model: ContinualModel, task: TaskData, sizes: BatchSizes, records: Sequence[Record]) -> None:
+    """For `auto`: tries the task's longest texts beforehand, as ranks cannot recover in mid-exchange of gradients."""
+    if not sizes.is_auto(TRAIN):
+        return
+    by_question = heapq.nlargest(sizes[TRAIN], records, key=lambda r: (not r.generated, len(r.question)))
+    by_answer = heapq.nlargest(sizes[TRAIN], records, key=lambda r: max(map(len, r.answers), default=0))
+    longest = [record for pair in zip(by_question, by_answer, strict=True) for record in pair]
+
+    def trial(size: int) -> None:
+        batch = task.load([task.sample(record) for record in longest[: min(size, len(records))]])
+        for update in range(len(model.method.updates())):
+            model(batch, update)["loss"].backward()
+
+    with seeded("trial", device=model.device):
+        sizes.agree(TRAIN, sizes.largest_fitting(TRAIN, trial, sizes[TRAIN]))
+    model.zero_grad()

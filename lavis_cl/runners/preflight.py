@@ -7,6 +7,7 @@ from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods.base import Method
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.fairness import check_sequel
+from lavis_cl.runners.resuming import take_smaller_batches
 from lavis_cl.runners.schedules import SCHEDULERS
 from lavis_cl.stack import HAS_LAVIS, needs_lavis
 from lavis_cl.storage.checkpoint import Checkpoint
@@ -50,6 +51,7 @@ def _check_resumable(experiment: Experiment, stored: Results) -> None:
     path = experiment.output_dir
     if stored.rescored_from or stored.checkpoint:
         raise UserError(f"{path} holds the scores of another run; choose another run.output_dir")
+    take_smaller_batches(experiment, stored)
     if changed := experiment.changes_since(stored.config):
         listed = "; ".join(f"{key} {text}" for key, text in changed.items())
         raise UserError(f"{path} holds a run with other settings ({listed}); {_ADVICE}")

@@ -6,8 +6,9 @@ from lavis_cl.config.user_code import file_sha256
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.methods.registry import PRESETS
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.models.devices import device_name
 from lavis_cl.runners.experiment import Experiment
-from lavis_cl.storage.results import Provenance
+from lavis_cl.storage.results import DeviceInfo, Provenance
 from lavis_cl.version import VERSION
 
 
@@ -40,6 +41,9 @@ def provenance(experiment: Experiment, benchmark: Benchmark, model: ContinualMod
         data_root=experiment.data_root,
         read_as_first_release=experiment.builder.first_release,
         versions={"lavis-cl": VERSION, **{package: _version(package) for package in packages}},
+        device=DeviceInfo(
+            type=model.device.type, name=device_name(model.device), precision=model.backbone_info.precision
+        ),
         config=sections,
         roles=experiment.roles,
         continued_from=experiment.base.lineage if experiment.base else [],

@@ -1,15 +1,22 @@
-"""Takes up a stored run where its latest checkpoint left it."""
+"""Takes up a stored run: its provenance, its latest checkpoint and its batch sizes."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
-from lavis_cl.config.run import RunSettings
+import torch
+
+from lavis_cl.config.run import AUTO, RunSettings
+from lavis_cl.config.settings import with_defaults
 from lavis_cl.errors import UserError
 from lavis_cl.models.continual import ContinualModel
-from lavis_cl.ranks import get_world_size
+from lavis_cl.ranks import gather, get_world_size
+from lavis_cl.runners.batch_sizes import EVAL, TRAIN, BatchSizes
+from lavis_cl.runners.experiment import Experiment
 from lavis_cl.seeds import short_hash
 from lavis_cl.storage.checkpoint import Checkpoint
 from lavis_cl.storage.results import Provenance, Results, TrainingLog
+from lavis_cl.storage.run_folder import RunFolder
 from lavis_cl.storage.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
@@ -53,3 +60,30 @@ def restore_latest(model: ContinualModel, folder: StoredRun, run: RunSettings) -
             *(saved[-1].world_size, saved[-1].global_batch_size, ranks, run.step_size(ranks)),
         )
     return [*results.training[: len(saved)], *saved[len(results.training) :]]  # the results also have the examples
+
+
+def take_smaller_batches(experiment: Experiment, stored: Results) -> None:
+    """Batch sizes below the stored run's become limits. The settings stay that run's, and so does a step's size."""
+    run, then = experiment.run, with_defaults(RunSettings, stored.config["run"])
+    for key in (TRAIN, EVAL):
+        if isinstance(size := getattr(run, key), int) and (then[key] == AUTO or size < then[key]):
+            if (
+                key == TRAIN
+                and then[key] != AUTO
+                and size * run.accum_grad_iters == then[key] * then["accum_grad_iters"]
+            ):
+                run.accum_grad_iters = then["accum_grad_iters"]  # it was raised to make up for the smaller batch
+            experiment.batch_limits[key] = size
+            setattr(run, key, then[key])
+
+
+def batch_sizes(experiment: Experiment, device: torch.device, folder: RunFolder, run_id: str | None) -> BatchSizes:
+    """As the run last used them, or smaller where the user asks. They are stored once they differ from the settings."""
+    run, store = experiment.run, partial(folder.write_batch_sizes, run_id)
+    before = BatchSizes(run, device, gather(folder.read_batch_sizes(run_id))[0]).sizes
+    sizes = BatchSizes(run, device, {k: min(n, experiment.batch_limits.get(k, n)) for k, n in before.items()}, store)
+    for key in (key for key in before if sizes[key] < before[key]):
+        logger.warning("run.%s was %d, and is now %d. The run is no longer bit-exact.", key, before[key], sizes[key])
+    if sizes.sizes != before or sizes.is_auto(TRAIN) or sizes.is_auto(EVAL):
+        store(sizes.sizes)
+    return sizes

@@ -10,7 +10,7 @@ import torch
 from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.images import thumbnail
-from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.records import ImageFile, Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
 from lavis_cl.methods.base import Batch
 from lavis_cl.methods.experts import as_experts, promises_final_experts
@@ -18,7 +18,9 @@ from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import gather
-from lavis_cl.runners.batches import BatchSource, Images, chunks
+from lavis_cl.runners.batch_sizes import EVAL
+from lavis_cl.runners.batches import BatchSource, chunks
+from lavis_cl.runners.reading import Images
 from lavis_cl.seeds import seed_everything, stable_hash
 from lavis_cl.storage.journal import Journal
 from lavis_cl.storage.results import Measurements, Provenance, WrongAnswer
@@ -49,7 +51,7 @@ def predict(model: ContinualModel, batch: Batch, expert: int | None = None) -> l
     ]
 
 
-def write_thumbnail(folder: StoredRun, image: StoredImage) -> str:
+def write_thumbnail(folder: StoredRun, image: ImageFile) -> str:
     return folder.write_thumbnail(image.sha256, lambda: thumbnail(image.read(), image.sha256))
 
 
@@ -65,7 +67,7 @@ def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
     return shuffled
 
 
-def _batching_order(records: Sequence[Record], by_image: bool) -> list[tuple[int, str]]:
+def batching_order(records: Sequence[Record], by_image: bool) -> list[tuple[int, str]]:
     """Keys to sort by. Questions of like length need little padding, and those about one image may share its work."""
     if not by_image:
         return [(len(record.question), "") for record in records]
@@ -159,7 +161,7 @@ class Scoring:
         found = [known.get((record.task, record.id, name)) for record, name in zip(records, experts, strict=True)]
         reused = {row: prediction for row, prediction in enumerate(found) if prediction}
 
-        places = _batching_order(records, by_image=self._model.backbone.shares_images)
+        places = batching_order(records, by_image=self._model.backbone.shares_images)
 
         def ask(rows: list[int]) -> dict[int, Prediction]:
             rows.sort(key=lambda row: (experts[row] or "", places[row]))  # whole batches
@@ -191,7 +193,7 @@ class Scoring:
             return [None] * len(records)
         if expert is not None:
             return [method.tasks[expert]] * len(records)
-        batches = chunks([record.question for record in records], self._run.batch_size_eval)
+        batches = chunks([record.question for record in records], self._source.sizes[EVAL])
         routes = [route for questions in batches for route in as_experts(method).route(questions)]
         return [method.tasks[route] for route in gather(routes)[0]]  # GPUs may round differently, and ranks must agree
 

@@ -1,30 +1,40 @@
 """The runner's side of `methods.TaskData`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from lavis_cl.datasets.records import Record, Sample
-from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
 from lavis_cl.ranks import get_rank, get_world_size
 from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.reading import Images
 from lavis_cl.storage.journal import Journal
 
 T = TypeVar("T")
+
+
+class Questions(Protocol):
+    """Such as a `ShardSet`."""
+
+    @property
+    def records(self) -> Sequence[Record]: ...
+
+    @property
+    def images(self) -> Images: ...
 
 
 class CurrentTask:
     def __init__(
         self,
         name: str,
-        shards: Sequence[ShardSet],
+        shards: Sequence[Questions],
         unlabelled: Sequence[Sample],
         model: ContinualModel,
         sources: Mapping[str, BatchSource],

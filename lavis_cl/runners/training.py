@@ -17,8 +17,9 @@ from lavis_cl.methods.base import Batch, Step
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
 from lavis_cl.ranks import gather, get_rank, get_world_size
+from lavis_cl.runners.batch_sizes import TRAIN
 from lavis_cl.runners.batches import BatchSource
-from lavis_cl.runners.optimization import Objective, build_optimizer
+from lavis_cl.runners.optimization import Objective, build_optimizer, fit_batch_size
 from lavis_cl.runners.schedules import Schedule
 from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import ByGroup, plan_epoch
@@ -53,6 +54,8 @@ class Training:
         self._epoch_steps, self._steps = epochs, sum(epochs)
         at.epoch_totals = at.epoch_totals or [0.0] * len(epochs)
         self._model.train()
+        with error_context(f"task '{self._task.name}', choosing the batch size"):
+            fit_batch_size(self._model, self._task, self._source.sizes, [r for part in groups.values() for r in part])
         self._bar = progress(total=self._steps, desc=f"{self._task.name}: training", initial=at.steps)
         with self._bar, deferring_signals() as self._stop:
             done = [self._train_group(index, group, records) for index, (group, records) in enumerate(groups.items())]
@@ -65,6 +68,7 @@ class Training:
             warmup_steps=sum(warmups),
             global_batch_size=at.step_size,
             world_size=get_world_size(),
+            batch_size=self._source.sizes[TRAIN],
             epoch_losses=[total / steps for total, steps in zip(at.epoch_totals, epochs, strict=True)],
             loss_terms={name: total / self._steps for name, total in at.term_totals.items()},
             object_groups=[group for group in groups if group is not None],
@@ -87,7 +91,7 @@ class Training:
         for epoch in range((at.steps - before) // per_epoch, run.max_epoch):
             seed_everything(run.seed, "dropout", *seeds, epoch, rank)
             order = stable_hash(run.seed, "order", *seeds, epoch)
-            steps = plan_epoch(records, order, at.step_size, run.batch_size_train, rank, get_world_size())
+            steps = plan_epoch(records, order, at.step_size, self._source.sizes[TRAIN], rank, get_world_size())
             taken = at.steps - before - epoch * per_epoch
             parts = [micro.records for step in steps for micro in step]
             batches = self._source.load(self._task.images, parts, range(sum(map(len, steps[:taken])), len(parts)))
@@ -95,7 +99,10 @@ class Training:
                 self._snapshots.restore_random_state()
             with closing(batches):
                 for step in steps[taken:]:
-                    with error_context(f"task '{self._task.name}', step {at.steps + 1}"):
+                    with (
+                        error_context(f"task '{self._task.name}', step {at.steps + 1}"),
+                        self._source.sizes.advising(TRAIN),
+                    ):
                         schedule.set_step(at.steps - before)
                         loaded = [(self._source.with_targets(next(batches)), micro.weight) for micro in step]
                         self._step(objective, optimizer, loaded, first_epoch + epoch)
@@ -139,9 +146,11 @@ class Training:
         terms: dict[str, float] = {}
         notes = []
         for update in range(len(self._model.method.updates())):
-            its_terms, its_notes = objective.backward(batches, update)
-            loss = sum(its_terms.values())
-            norm = nn.utils.clip_grad_norm_(objective.parameters, self._run.max_grad_norm or math.inf).item()
+            found, its_notes = objective.backward(batches, update)
+            norm = nn.utils.clip_grad_norm_(objective.parameters, self._run.max_grad_norm or math.inf)
+            numbers = [number.double().to(self._model.device) for number in (norm, *found.values())]
+            norm, *values = torch.stack(numbers).tolist()  # the step's one wait for the device
+            its_terms, loss = dict(zip(found, values, strict=True)), sum(values)
             if not math.isfinite(loss + norm):
                 raise UserError(f"the loss is {loss:g} and the gradient's norm is {norm:g}; the checkpoints are intact")
             optimizer.step()

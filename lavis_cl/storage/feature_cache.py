@@ -10,7 +10,7 @@ from pathlib import Path
 from safetensors.torch import load
 from torch import Tensor
 
-from lavis_cl.ranks import get_world_size
+from lavis_cl.ranks import from_first_rank, get_world_size
 from lavis_cl.storage.files import replacing
 from lavis_cl.storage.tensors import tensor_bytes
 
@@ -27,7 +27,7 @@ class FeatureCache:
             :16
         ]
         self.folder = root / name
-        used = sum(path.stat().st_size for path in self.folder.glob("*/*.features"))
+        used = from_first_rank(lambda: sum(path.stat().st_size for path in self.folder.glob("*/*.features")))
         self._room = (budget_gb * 10**9 - used) / get_world_size()
         self._full = False
 

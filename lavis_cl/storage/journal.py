@@ -10,39 +10,46 @@ from lavis_cl.errors import UserError
 from lavis_cl.ranks import gather, is_first_process
 from lavis_cl.storage.files import read_checksummed, write_checksummed
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Journal:
     """Holds the passes of one phase of a run, which must come in the same order when the phase is repeated."""
 
-    def __init__(self, folder: Path, run_id: str | None = None, kinds: Iterable[type] = ()) -> None:
-        """It stores JSON values, tuples, and the dataclasses `kinds`."""
+    def __init__(
+        self, folder: Path, run_id: str | None = None, kinds: Iterable[type] = (), batch_size: int = 0
+    ) -> None:
+        """It stores JSON values, tuples, and the dataclasses `kinds`. `batch_size` is the one that the run began with:
+        entries of version 1 count batches, and not records."""
+        self._batch_size = batch_size
         self._kinds = {kind.__name__: kind for kind in kinds}
         self._folder, self._run_id = folder, run_id
         self._passes = 0
         self._name = ""
 
-    def begin_pass(self, label: str, questions: Sequence[tuple[str, ...]]) -> list[list[Any]]:
-        """The stored results of its first batches. The first rank reads them for all."""
+    def begin_pass(self, label: str, questions: Sequence[tuple[str, ...]]) -> tuple[list[list[Any]], int]:
+        """The stored results of its first batches, and how many records those had. The first rank reads for all."""
         self._passes += 1
         asked = repr([label, *questions])
         self._name = f"pass_{self._passes:03d}_{hashlib.sha256(asked.encode()).hexdigest()[:12]}"
         batches: list[list[Any]] = []
+        records = 0
         while is_first_process() and (path := self._path(len(batches))).exists():
             try:
                 if (stored := read_checksummed(path, FORMAT_VERSION)).get("run_id") != self._run_id:
                     raise UserError(f"{path} was written by another run")
                 batches += self._decode(stored["batches"])
+                records = stored.get("records", len(batches) * self._batch_size)
             except UserError as error:
                 raise UserError(f"{error}; delete it to have that work done again") from None
-        return gather(batches)[0]
+        return gather((batches, min(records, len(questions))))[0]
 
-    def add(self, first_batch: int, batches: list[list[Any]]) -> None:
+    def add(self, first_batch: int, batches: list[list[Any]], records: int) -> None:
+        """With these batches, so many of the pass's records are done."""
         if is_first_process():
             try:
-                content = {"format_version": FORMAT_VERSION, "run_id": self._run_id, "batches": self._encode(batches)}
-                write_checksummed(self._path(first_batch), content)
+                content = {"format_version": FORMAT_VERSION, "run_id": self._run_id, "records": records}
+                write_checksummed(self._path(first_batch), content | {"batches": self._encode(batches)})
             except ValueError:  # not plain data, such as tensors: it will be computed again
                 return
 

@@ -41,6 +41,12 @@ class BackboneInfo(BaseModel, frozen=True):
     file_sha256: Annotated[str | None, _IF_ANY] = None
 
 
+class DeviceInfo(BaseModel, frozen=True):
+    type: str
+    name: str
+    precision: str
+
+
 class TrainingLog(BaseModel, frozen=True, extra="allow"):
     """Of one task, or of several that were learned at once. The method's report stands beside these fields."""
 
@@ -51,6 +57,9 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
     warmup_steps: int = 0
     global_batch_size: int = 0
     world_size: int = 0
+    batch_size: Annotated[int, _IF_ANY] = 0  # the most that a rank took at a time
+    device_name: Annotated[str, _IF_ANY] = ""
+    peak_gpu_gb: Annotated[float, _IF_ANY] = 0.0  # of the first rank, so far
     object_groups: list[int] = []
     epoch_losses: list[float] = []
     loss_terms: dict[str, float] = {}
@@ -147,6 +156,7 @@ class Provenance(_Conditions, frozen=True):
     sample_counts: dict[str, dict[str, int]]
     roles: dict[str, Role]
     versions: Versions
+    device: Annotated[DeviceInfo | None, _IF_ANY] = None  # of the first rank, when the run began
     resumed_with: Annotated[list[Versions], _IF_ANY] = []
     run_id: Annotated[str | None, _IF_ANY] = None
     read_as_first_release: Annotated[bool, _IF_ANY] = False

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from lavis_cl.errors import UserError
 from lavis_cl.ranks import barrier, is_first_process
-from lavis_cl.storage.files import guarding, remove, remove_leftovers
+from lavis_cl.storage.files import guarding, read_checksummed, remove, remove_leftovers, write_checksummed
 from lavis_cl.storage.state import FILES
 from lavis_cl.storage.stored_run import PHASE, StoredRun
 
@@ -72,6 +72,16 @@ class RunFolder(StoredRun):
                 logging.getLogger("lavis_cl").addHandler(handler)
                 stack.callback(logging.getLogger("lavis_cl").removeHandler, handler)
             yield
+
+    def read_batch_sizes(self, run_id: str | None) -> dict[str, int]:
+        """Those that this run last used."""
+        path = self.path / "batch_sizes.json"
+        stored = read_checksummed(path, 1) if path.exists() else {}
+        return stored["sizes"] if stored and stored["run_id"] == run_id else {}
+
+    def write_batch_sizes(self, run_id: str | None, sizes: dict[str, int]) -> None:
+        if is_first_process():
+            write_checksummed(self.path / "batch_sizes.json", {"format_version": 1, "run_id": run_id, "sizes": sizes})
 
     def progress(self, phase: str) -> Path:
         """The folder for the work in progress of one phase of the run. It may hold what an earlier attempt left."""

@@ -21,7 +21,7 @@ _MARK = ".lavis-cl"  # says that the folder was ours before it had results
 # The names that a run writes under. Whatever else its folder holds is the user's.
 _STAGE = r"(compositional_)?(zero_shot|expert_\d\d+)|task_\d\d+|checkpoint|compositional|shuffled_images"
 PHASE = r"zero_shot_[0-9a-f]{8}|(task|scores)_\d\d+"
-_WRITTEN = rf"log\.txt|\.lock|predictions/({_STAGE})\.jsonl|progress/({PHASE})"
+_WRITTEN = rf"log\.txt|batch_sizes\.json|\.lock|predictions/({_STAGE})\.jsonl|progress/({PHASE})"
 
 
 class StoredRun:

@@ -17,6 +17,7 @@ datasets:
 
 run:
   output_dir: output/custom/blip2_tiny
+  cpu_fallback: true
   precision: fp32
   max_epoch: 3
   batch_size_train: 32

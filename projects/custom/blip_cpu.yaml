@@ -21,6 +21,7 @@ datasets:
 
 run:
   output_dir: output/custom/blip_cpu
+  cpu_fallback: true
   max_epoch: 2
   batch_size_train: 8
   batch_size_eval: 32

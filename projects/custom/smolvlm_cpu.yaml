@@ -15,6 +15,7 @@ datasets:
 
 run:
   output_dir: output/custom/smolvlm_cpu
+  cpu_fallback: true
   shuffled_control: true
   max_epoch: 2
   batch_size_train: 8

@@ -14,6 +14,7 @@ datasets:
 
 run:
   output_dir: output/scenes/baselines
+  cpu_fallback: true
   precision: fp32
   max_epoch: 3
   batch_size_train: 32

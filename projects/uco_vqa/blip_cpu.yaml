@@ -24,6 +24,7 @@ datasets:
 
 run:
   output_dir: output/uco_vqa/blip_cpu
+  cpu_fallback: true
   max_epoch: 2
   batch_size_train: 8
   batch_size_eval: 32

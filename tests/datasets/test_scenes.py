@@ -68,5 +68,5 @@ def test_the_benchmark_is_fixed():
     """Published numbers depend on these very questions and scenes."""
     builder = ScenesBuilder()
     records = (r for split in SPLITS for r in builder._ask(split) if split != "train" or not r.combines)
-    rows = [(r.id, r.question, r.answers, builder.images.stamp(r.image)) for r in records]
+    rows = [(r.id, r.question, r.answers, repr(builder.images[r.image])) for r in records]
     assert hashlib.sha256(repr(rows).encode()).hexdigest()[:16] == "384a702e341068ef"

@@ -6,15 +6,18 @@ and loads the modules. Patterns for layers are written in LAVIS's names, which c
 
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lavis_cl.backbones.base import AdapterBatch, Backbone, Encoded, TokenLogits
 from lavis_cl.backbones.blip2.names import hub_name
 from lavis_cl.backbones.blip2.settings import Blip2Settings
+from lavis_cl.backbones.uploads import on_host, upload_mask
 from lavis_cl.errors import UserError
 
 _IN_QFORMER = r"Qformer\..*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)_query\.dense)"
@@ -68,14 +71,23 @@ class Blip2Backbone(Backbone):
         firsts = (name for name, _ in self.named_modules() if name.endswith("intermediate_query.dense"))
         return [(name, name.replace("intermediate_query", "output_query")) for name in firsts]
 
+    def _fp32_modules(self) -> Collection[nn.Module]:
+        parts = ("Qformer.", f"{self.LANGUAGE}_proj.") if self.settings.qformer_fp32 else ()
+        return {module for name, module in self.named_modules() if self.stored_name(f"{name}.weight").startswith(parts)}
+
+    def _in_qformer(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, enabled=False) if self.settings.qformer_fp32 else nullcontext()
+
     def encode_prompts(self, features: Tensor, prompts: Sequence[str]) -> Encoded:
-        return self.read(self.project(self.query(features)), prompts)
+        with self._in_qformer():
+            visual = self.project(self.query(features))
+        return self.read(visual, prompts)
 
     def read(self, visual: Tensor, prompts: Sequence[str]) -> Encoded:
         """Has the language model read `visual`, (batch, queries, its width), followed by the prompt."""
         ids, mask = self.tokenize(prompts)
         embeddings = torch.cat([visual, self.token_embeddings(ids)], dim=1)
-        mask = torch.cat([mask.new_ones(visual.shape[:2]), mask], dim=1)
+        mask = upload_mask(np.pad(on_host(mask), ((0, 0), (visual.shape[1], 0)), constant_values=1), self.device)
         return Encoded(self._encode(embeddings, mask), mask, visual_positions=visual.shape[1])
 
     @abstractmethod
@@ -87,9 +99,11 @@ class Blip2Backbone(Backbone):
         if self.settings.adapter_placement != "qformer":
             return super().decode_each(batches)
         queries = []
-        for batch in batches:
-            with self.adapters.use(batch.adapter):
-                queries.append(self.query(batch.features))
-        encoded = self.read(self.project(torch.cat(queries)), [p for batch in batches for p in batch.prompts])
+        with self._in_qformer():
+            for batch in batches:
+                with self.adapters.use(batch.adapter):
+                    queries.append(self.query(batch.features))
+            visual = self.project(torch.cat(queries))
+        encoded = self.read(visual, [p for batch in batches for p in batch.prompts])
         found = self.decode(encoded, [target for batch in batches for target in batch.targets])
         return found.split([len(batch.targets) for batch in batches])

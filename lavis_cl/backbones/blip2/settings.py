@@ -22,6 +22,7 @@ class Blip2Settings(BackboneSettings):
     vit_weights: Annotated[str, RECORDED] = ""
     random_weights: Annotated[bool, BINDING] = False
     adapter_placement: Annotated[str, ADAPTERS, one_of("qformer", "language_model", "both")] = "qformer"
+    qformer_fp32: Annotated[bool, ADAPTERS] = False  # also in a bf16 run, with its projection, as LAVIS runs them
     num_query_token: Annotated[int, BINDING] = 32
     vit_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
     qformer_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)

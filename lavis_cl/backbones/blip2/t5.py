@@ -1,16 +1,18 @@
 """BLIP-2 with T5, an encoder and a decoder, as its language model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2 import t5_passes
 from lavis_cl.backbones.blip2.base import Blip2Backbone
 from lavis_cl.backbones.blip2.settings import T5Settings
-from lavis_cl.backbones.sharing import remember_projections
+from lavis_cl.backbones.search import search
 
 
 class Blip2WithT5(Blip2Backbone):
@@ -21,7 +23,13 @@ class Blip2WithT5(Blip2Backbone):
     def __init__(self, settings: T5Settings) -> None:
         super().__init__(settings)
         self.end_token_id = self.tokenizer.eos_token_id
-        remember_projections(self, "EncDecAttention.k", "EncDecAttention.v")
+
+    @classmethod
+    def stand_in(cls, settings: T5Settings) -> T5Settings | None:
+        if settings.is_from_hub or settings.adapter_placement != "qformer":
+            return None
+        vit, t5 = settings.vit_config | {"depth": 1}, "lavis_cl:assets/tiny/t5"
+        return replace(settings, random_weights=True, vit_config=vit, t5_model=t5, t5_config={})
 
     def _as_in_lavis(self, config: Any) -> Any:
         config.dense_act_fn = "gelu"  # the released Q-Former was trained against this, not Flan-T5's approximation
@@ -35,5 +43,12 @@ class Blip2WithT5(Blip2Backbone):
         return self.tokenize(texts)
 
     def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
-        inputs = self.language.prepare_decoder_input_ids_from_labels(targets)
+        inputs = F.pad(targets[:, :-1], (1, 0), value=self.language.config.decoder_start_token_id)
         return t5_passes.decode(self.language, inputs, mask, encoded.states, encoded.mask)
+
+    def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
+        config = self.language.config
+        decoder = t5_passes.Decoder(self.language, encoded.states, encoded.mask, options["max_new_tokens"])
+        start = torch.full((len(encoded.mask), 1), config.decoder_start_token_id, device=self.device)
+        options.setdefault("forced_eos_token_id", getattr(config, "forced_eos_token_id", None))
+        return search(decoder, start, self.end_token_id, config.pad_token_id, **options)

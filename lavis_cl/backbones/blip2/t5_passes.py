@@ -1,20 +1,24 @@
-"""Whole-sequence passes through LAVIS's or transformers' T5, with fewer operations than its own `forward` takes.
+"""Passes through LAVIS's or transformers' T5, with fewer operations than its own `forward` takes.
 
-They are most of a training step. Padding is left out of all but the attention, and so has no meaningful output.
+They are most of a training step. None waits for the device. The whole-sequence passes leave padding out of all but the
+attention, so it has no meaningful output.
 """
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from lavis_cl.backbones.uploads import on_host, upload
 
 
 class _Packing:
     """Moves between (batch, positions, ...) and (real tokens, ...)."""
 
     def __init__(self, mask: Tensor) -> None:
-        self._shape, self._rows = mask.shape, mask.flatten().nonzero().squeeze(1)
+        self._shape, self._rows = mask.shape, upload(np.flatnonzero(on_host(mask)), mask.device)
         self._is_full = len(self._rows) == mask.numel()
 
     def pack(self, padded: Tensor) -> Tensor:
@@ -29,7 +33,7 @@ class _Packing:
 
 def encode(encoder: Any, embeddings: Tensor, mask: Tensor) -> Tensor:
     """(batch, positions, width) -> the same."""
-    packing, bias = _Packing(mask), _position_bias(encoder, mask) + _hidden(mask)[:, None, None]
+    packing, bias = _Packing(mask), _position_bias(encoder, mask.shape[1], _hidden(mask)[:, None, None])
     states = packing.pack(embeddings)
     for block in encoder.block:
         states = states + _attend_to_self(block.layer[0], states, packing, bias)
@@ -39,15 +43,53 @@ def encode(encoder: Any, embeddings: Tensor, mask: Tensor) -> Tensor:
 
 def decode(t5: Any, inputs: Tensor, mask: Tensor, source: Tensor, source_mask: Tensor) -> Tensor:
     """Logits, (batch, positions, vocabulary), for the token ids `inputs`, whose padding must be at the end."""
-    packing, bias, source_bias = _Packing(mask), _position_bias(t5.decoder, mask), _hidden(source_mask)[:, None]
-    bias = bias + _hidden(bias.new_ones(bias.shape[2:]).tril())
+    packing, source_bias = _Packing(mask), _hidden(source_mask)[:, None]
+    bias = _position_bias(t5.decoder, mask.shape[1], _hidden(mask.new_ones(mask.shape[1], mask.shape[1]).tril()))
     states = t5.decoder.embed_tokens(packing.pack(inputs))
     for block in t5.decoder.block:
         states = states + _attend_to_self(block.layer[0], states, packing, bias)
         states = states + _attend_to_source(block.layer[1], states, packing, source, source_bias)
         states = block.layer[2](states)
+    return packing.pad(_logits(t5, states))
+
+
+class Decoder:
+    """For `search`. A sample's beams pass for positions of one row when they attend to the source, and so share it."""
+
+    def __init__(self, t5: Any, source: Tensor, source_mask: Tensor, limit: int) -> None:
+        """It writes up to `limit` tokens."""
+        self._t5, self._bias = t5, _position_bias(t5.decoder, limit, 0.0)
+        self._source_bias = _hidden(source_mask)[:, None, None].to(self._bias.dtype)
+        attentions = [block.layer[1].EncDecAttention for block in t5.decoder.block]
+        self._source = [[_heads(one, project(source)) for project in (one.k, one.v)] for one in attentions]
+        self._past: dict[int, list[Tensor]] = {}  # by block: the keys and values of the tokens so far
+
+    def next_logits(self, ids: Tensor) -> Tensor:
+        states, length = self._t5.decoder.embed_tokens(ids[:, -1:]), ids.shape[1]
+        bias = self._bias[:, :, length - 1 : length, :length].contiguous()
+        for index, block in enumerate(self._t5.decoder.block):
+            attention, normed = block.layer[0].SelfAttention, block.layer[0].layer_norm(states)
+            queries, *seen = (_heads(attention, project(normed)) for project in (attention.q, attention.k, attention.v))
+            if index in self._past:
+                seen = [torch.cat(pair, dim=2) for pair in zip(self._past[index], seen, strict=True)]
+            self._past[index] = seen
+            states = states + attention.o(_attend(queries, seen[0], seen[1], bias))
+
+            attention, normed = block.layer[1].EncDecAttention, block.layer[1].layer_norm(states)
+            keys, values = self._source[index]
+            queries = _heads(attention, attention.q(normed.view(len(keys), -1, normed.shape[-1])))
+            states = states + attention.o(_attend(queries, keys, values, self._source_bias)).view_as(states)
+            states = block.layer[2](states)
+        return _logits(self._t5, states[:, 0])
+
+    def select(self, rows: Tensor) -> None:
+        for index, seen in self._past.items():
+            self._past[index] = [part.index_select(0, rows) for part in seen]
+
+
+def _logits(t5: Any, states: Tensor) -> Tensor:
     states = t5.decoder.final_layer_norm(states)
-    return packing.pad(t5.lm_head(states * t5.model_dim**-0.5 if scales_output(t5.config) else states))
+    return t5.lm_head(states * t5.model_dim**-0.5 if scales_output(t5.config) else states)
 
 
 def scales_output(config: Any) -> bool:
@@ -60,19 +102,32 @@ def _hidden(mask: Tensor) -> Tensor:
     return torch.where(mask.bool(), 0.0, -torch.inf)
 
 
-def _position_bias(stack: Any, mask: Tensor) -> Tensor:
-    """(1, heads, positions, positions). The first layer holds it for all."""
-    return stack.block[0].layer[0].SelfAttention.compute_bias(mask.shape[1], mask.shape[1])
+def _position_bias(stack: Any, length: int, hidden: Tensor | float) -> Tensor:
+    """(..., heads, positions, positions), with `hidden` added. The first layer holds it for all.
+
+    T5 keeps the heads innermost in memory, and with such a mask CUDA's fused attention falls back to its slow kernel.
+    """
+    attention = stack.block[0].layer[0].SelfAttention
+    return (attention.compute_bias(length, length).contiguous() + hidden).to(attention.o.weight.dtype)
+
+
+def _heads(attention: Any, states: Tensor) -> Tensor:
+    """(batch, positions, width) -> (batch, heads, positions, a head's width)."""
+    return states.unflatten(-1, (attention.n_heads, -1)).transpose(1, 2)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """With the heads joined again."""
+    mixed = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype), scale=1.0)
+    return mixed.transpose(1, 2).flatten(2)
 
 
 def _attend_to_self(layer: Any, states: Tensor, packing: _Packing, bias: Tensor) -> Tensor:
     attention, normed = layer.SelfAttention, layer.layer_norm(states)
     queries, keys, values = (
-        packing.pad(project(normed)).unflatten(-1, (attention.n_heads, -1)).transpose(1, 2)
-        for project in (attention.q, attention.k, attention.v)
+        _heads(attention, packing.pad(project(normed))) for project in (attention.q, attention.k, attention.v)
     )
-    mixed = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype), scale=1.0)
-    return attention.o(packing.pack(mixed.transpose(1, 2).flatten(2)))
+    return attention.o(packing.pack(_attend(queries, keys, values, bias)))
 
 
 def _attend_to_source(layer: Any, states: Tensor, packing: _Packing, source: Tensor, bias: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from lavis_cl.backbones.blip2.settings import T5Settings
 from lavis_cl.backbones.blip2.t5 import Blip2WithT5
 from lavis_cl.backbones.blip2.t5_passes import scales_output
 from lavis_cl.backbones.lavis.blip2 import LavisBlip2, vision_sizes
-from lavis_cl.backbones.sharing import beams_share_source
+from lavis_cl.backbones.search import OPTIONS
 
 
 @dataclass
@@ -23,28 +23,9 @@ class Blip2T5Settings(T5Settings):
         self.check_parts("t5", **vision_sizes(), t5_config=T5Config().to_dict())
 
 
-class _CachingT5(T5ForConditionalGeneration):
-    """LAVIS's T5 expects the decoding cache under a name that transformers no longer uses, and so runs without it."""
-
-    def prepare_inputs_for_generation(
-        self, input_ids: Tensor, source: Encoded, past_key_values: Any = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        return {
-            "decoder_input_ids": input_ids if past_key_values is None else input_ids[:, -1:],
-            "past_key_values": past_key_values,
-            "encoder_outputs": BaseModelOutput(source.states),
-            "attention_mask": source.mask,
-            "use_cache": True,
-        }
-
-    def _reorder_cache(self, past: Any, beam_idx: Tensor) -> Any:
-        """A layer's last two tensors are the source's keys and values, which the beams share."""
-        return tuple((keys[beam_idx], values[beam_idx], *shared) for keys, values, *shared in past)
-
-
 class Blip2T5Backbone(Blip2WithT5, LavisBlip2):
     Settings = Blip2T5Settings
-    LanguageModel = _CachingT5
+    LanguageModel = T5ForConditionalGeneration
     Tokenizer = T5TokenizerFast
     t5_model: Any
 
@@ -56,8 +37,12 @@ class Blip2T5Backbone(Blip2WithT5, LavisBlip2):
         return config
 
     def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
-        attentions = (block.layer[1] for block in self.t5_model.decoder.block)
-        # Transformers takes the batch's size from `encoder_outputs`, and repeats it per beam. It leaves `source` alone.
-        stub = BaseModelOutput(encoded.states[:, :1])
-        with beams_share_source(attentions, options["num_beams"]):
-            return self.t5_model.generate(encoder_outputs=stub, source=encoded, **options)[:, 1:]
+        """A method may pass any option of `generate`, and for those that our search lacks LAVIS's T5 runs its own."""
+        if (
+            options.keys() <= OPTIONS
+            and "max_new_tokens" in options
+            and not options.get("top_k", options.get("do_sample"))
+        ):
+            return super().generate_tokens(encoded, **options)
+        source = BaseModelOutput(encoded.states)
+        return self.t5_model.generate(encoder_outputs=source, attention_mask=encoded.mask, **options)[:, 1:]

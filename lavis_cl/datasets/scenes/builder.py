@@ -1,14 +1,16 @@
 """Turns the rendered world into a benchmark."""
 
+import hashlib
 import io
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 from lavis_cl.config.roles import RECORDED
 from lavis_cl.config.settings import POSITIVE
 from lavis_cl.datasets.base import ContinualBuilder
+from lavis_cl.datasets.checksums import FileChecksums
 from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.scenes.questions import TASKS, ask, ask_composed
 from lavis_cl.datasets.scenes.world import Scene, draw_scene, render
@@ -27,13 +29,17 @@ class ScenesSettings(BuilderSettings):
 
 
 class SceneImages(dict[str, Scene]):
-    def read(self, name: str) -> bytes:
-        file = io.BytesIO()
-        render(self[name]).save(file, "PNG")
-        return file.getvalue()
+    def __init__(self) -> None:
+        self._files: dict[str, bytes] = {}
 
-    def stamp(self, name: str) -> str:
-        return repr(self[name])
+    def read(self, name: str) -> bytes:
+        if name not in self._files:
+            render(self[name]).save(file := io.BytesIO(), "PNG")
+            self._files[name] = file.getvalue()
+        return self._files[name]
+
+    def checksums(self, names: Sequence[str], files: FileChecksums) -> list[str]:
+        return [hashlib.sha256(self.read(name)).hexdigest() for name in names]
 
 
 class ScenesBuilder(ContinualBuilder):

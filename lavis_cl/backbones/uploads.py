@@ -1,0 +1,33 @@
+"""Sends tensors to a GPU without waiting for the work that is queued there."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+_host_copies = WeakIdKeyDictionary()
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """`values` are a tensor, an array or a list. A plain copy from ordinary memory would wait."""
+    tensor = torch.as_tensor(values)
+    if device.type == "cuda" and tensor.device.type == "cpu":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def upload_mask(mask: np.ndarray, device: torch.device) -> Tensor:
+    """`on_host` can then give it back without asking the device."""
+    tensor = upload(mask.copy(), device)
+    if not tensor.is_inference():
+        _host_copies[tensor] = (tensor._version, mask)
+    return tensor
+
+
+def on_host(mask: Tensor) -> np.ndarray:
+    """It waits only for a mask that `upload_mask` did not make, or that has been changed since."""
+    if mask in _host_copies and _host_copies[mask][0] == mask._version:
+        return _host_copies[mask][1]
+    return mask.cpu().numpy()

@@ -1,0 +1,85 @@
+"""`lavis-cl plan`: what a run will need. It trains nothing."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+
+from lavis_cl.commands import say
+from lavis_cl.errors import UserError
+from lavis_cl.planning.plan import Plan, Timing, make_plan
+from lavis_cl.reports.markup import Cell
+from lavis_cl.reports.text import aligned
+from lavis_cl.runners.experiment import Experiment
+
+_PHASES = {
+    "start": "reading the files, building shards, loading the model",
+    "images": "encoding images",
+    "methods": "the method's own work, such as writing questions",
+    "training": "training",
+    "scoring": "scoring",
+}
+
+
+def run(args: Namespace) -> None:
+    experiment = Experiment(args.cfg_path, args.options)
+    if args.ranks < 1:
+        raise UserError(f"--ranks must be at least 1, not {args.ranks}")
+    if experiment.checkpoint:
+        raise UserError("plan is for training; leave model.checkpoint out")
+    say(yaml.safe_dump(experiment.sections(), sort_keys=False, allow_unicode=True, width=120))
+    plan = make_plan(experiment, args.ranks, args.time)
+    parts = [_tasks(plan, experiment.run.step_size(args.ranks)), _downloads(plan), _disk(plan)]
+    say("\n\n".join([*parts, *([_time(plan.timing, args.ranks)] if plan.timing else [])]))
+    if args.json:
+        say(json.dumps(_summary(plan)))
+
+
+def _tasks(plan: Plan, step_size: int) -> str:
+    rows: list[list[Cell]] = [[task.name, task.samples, task.steps, task.scored] for task in plan.tasks]
+    totals = [sum(getattr(task, key) for task in plan.tasks) for key in ("samples", "steps", "scored")]
+    table = aligned([["task", "samples", "steps", "scored"], *rows, ["all", *totals]])
+    return f"{table}\nA step has {step_size} samples. Samples that the method generates come on top of these."
+
+
+def _downloads(plan: Plan) -> str:
+    if not plan.downloads:
+        return "Nothing will be downloaded."
+    lines = [f"  {download.source}, into {download.place}" for download in plan.downloads]
+    return "\n".join(["To be downloaded, by the run or by `lavis-cl prepare --weights`:", *lines])
+
+
+def _disk(plan: Plan) -> str:
+    lines = [f"Disk space, with features in {plan.precision}:"]
+    for name, space in plan.disk.items():
+        size = "unknown until the weights are fetched," if space.gb is None else f"{space.gb:8.2f} GB"
+        lines.append(f"  {name:<12}{size} in {space.place}")
+    return "\n".join([*lines, "LAVIS_CL_CACHE moves the first two, and run.output_dir the third."])
+
+
+def _time(timing: Timing, ranks: int) -> str:
+    total = sum(timing.seconds.values())
+    rows: list[list[Cell]] = [[_PHASES[phase], f"{seconds / 60:.1f}"] for phase, seconds in timing.seconds.items()]
+    sizes = ", ".join(f"run.{key} {size}" for key, size in timing.batch_sizes.items())
+    return (
+        f"Projected on {ranks} x {timing.device}, for {timing.steps} steps, with {sizes}:\n"
+        f"{aligned([['', 'minutes'], *rows, ['all', f'{total / 60:.1f}']])}\n"
+        f"That is {total / 3600:.2f} hours. Peak memory was {timing.peak_memory_gb:.1f} GB."
+    )
+
+
+def _summary(plan: Plan) -> dict[str, Any]:
+    summary = {
+        "steps": sum(task.steps for task in plan.tasks),
+        "disk_gb": round(sum(space.gb or 0.0 for space in plan.disk.values()), 6),
+        "tasks": [*map(asdict, plan.tasks)],
+        "disk": {name: {"gb": space.gb, "place": str(space.place)} for name, space in plan.disk.items()},
+        "downloads": [download.source for download in plan.downloads],
+    }
+    if timing := plan.timing:
+        seconds = {phase: round(seconds, 1) for phase, seconds in timing.seconds.items()}
+        summary |= {"seconds": round(sum(timing.seconds.values()), 1), "phases": seconds}
+        summary |= {"peak_memory_gb": round(timing.peak_memory_gb, 2), "batch_sizes": timing.batch_sizes}
+    return summary

@@ -1,0 +1,65 @@
+"""The SHA-256 of many files, each read again only when its size or its times have changed."""
+
+import hashlib
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from stat import S_ISREG
+
+from lavis_cl.datasets.limits import MAX_IMAGE_BYTES
+from lavis_cl.datasets.threads import in_parallel
+from lavis_cl.errors import UserError
+from lavis_cl.progress import progress
+from lavis_cl.storage.files import read_versioned, write_json
+
+FORMAT_VERSION = 1
+
+
+def _stamp(status: os.stat_result) -> str:
+    """A copy can keep a file's time of modification, but not the time at which its entry changed."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def stamp_at(path: Path) -> str:
+    """Of a folder, only that it is there."""
+    return _stamp(path.stat()) if path.is_file() else str(path.exists())
+
+
+class FileChecksums:
+    """One of these looks at each file once. What it learns is kept in `store`, which can be deleted at any time."""
+
+    def __init__(self, store: Path | None = None) -> None:
+        self._examined: dict[str, str | None] = {}  # by path; `None` for what cannot be read
+        self.used: set[str] = set()  # the paths that were asked for
+        self._store = store
+        self._known: dict[str, str] = {}  # path -> its stamp and checksum
+        with suppress(UserError):
+            self._known = read_versioned(store, FORMAT_VERSION).get("files", {}) if store else {}
+
+    def of(self, paths: Iterable[str]) -> dict[str, str | None]:
+        paths, changed = list(paths), {}
+        self.used.update(paths)
+        for path in set(paths) - self._examined.keys():
+            self._examined[path] = None
+            with suppress(OSError, ValueError):
+                status, (then, _, checksum) = os.stat(path), self._known.get(path, "").rpartition(" ")
+                if then == _stamp(status):
+                    self._examined[path] = checksum
+                elif S_ISREG(status.st_mode) and status.st_size <= MAX_IMAGE_BYTES:
+                    changed[path] = _stamp(status)
+        found = progress(in_parallel(_checksum, list(changed)), total=len(changed), desc="checksums of images")
+        for path, checksum in zip(changed, found, strict=True):
+            self._examined[path] = checksum
+            self._known |= {path: f"{changed[path]} {checksum}"} if checksum else {}
+        if changed and self._store:
+            with suppress(OSError):  # a cache that others have filled may be read-only
+                write_json(self._store, {"format_version": FORMAT_VERSION, "files": self._known})
+        return {path: self._examined[path] for path in paths}
+
+
+def _checksum(path: str) -> str | None:
+    try:
+        return hashlib.sha256(Path(path).read_bytes()).hexdigest()
+    except (OSError, MemoryError):
+        return None

@@ -1,0 +1,1 @@
+"""What a run will need, found out without running it: its steps, its disk space and its time."""

@@ -1,0 +1,62 @@
+"""The disk space of a run, scaled up from a few of its images and from a model that has added its tasks."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean
+
+from lavis_cl.backbones.features import OfOneImage
+from lavis_cl.datasets.images import decode_image
+from lavis_cl.datasets.shards import describe, write_shards
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.planning.workload import Part, Workload
+from lavis_cl.runners.batches import can_cache
+from lavis_cl.runners.experiment import Experiment
+from lavis_cl.storage.tensors import tensor_bytes
+
+SAMPLED_IMAGES = 40  # of each task and split
+ENCODED_IMAGES = 8  # in all, and only where their sizes can differ
+_END_OF_TAR = 5120  # bytes of padding, on average
+
+
+def shard_cost(work: Workload, scratch: Path) -> tuple[float, float]:
+    """The bytes of all shards, and the seconds that it takes to build them."""
+    costs = [_part_cost(part, scratch / f"shards-{number}") for number, part in enumerate(work.parts) if part.records]
+    return sum(size for size, _ in costs), sum(seconds for _, seconds in costs)
+
+
+def _part_cost(part: Part, folder: Path) -> tuple[float, float]:
+    described = describe(part.sample(SAMPLED_IMAGES), lambda names: [part.images[name].sha256 for name in names])
+    started = time.process_time()
+    write_shards(folder, described, lambda name: part.images[name].read(), SAMPLED_IMAGES)
+    seconds, scale = time.process_time() - started, len(part.images) / len(described)
+    return (
+        sum(tar.stat().st_size for tar in folder.glob("*.tar")) - _END_OF_TAR
+    ) * scale + _END_OF_TAR, seconds * scale
+
+
+def feature_bytes(experiment: Experiment, work: Workload, model: ContinualModel) -> float:
+    """Of all images whose features can be cached, whatever the cache's budget."""
+    processors, total = experiment.image_processors, 0.0
+    is_shared = processors["train"] == processors["eval"]
+    trained = {id(image) for part in work.of("train") for image in part.images.values()}
+    for mode, count in {"eval": len(work.images), "train": 0 if is_shared else len(trained)}.items():
+        if count and can_cache(model, processors[mode]):
+            images = list(work.images.values())
+            images = images[:: max(1, len(images) // ENCODED_IMAGES)] if model.backbone.own_processor else images[:1]
+            pixels = [model.image_processor(processors[mode])(decode_image(one.read(), one.name)) for one in images]
+            total += count * fmean(_stored_bytes(model.encode_each([one])[0]) for one in pixels)
+    return total
+
+
+def _stored_bytes(features: OfOneImage) -> int:
+    return len(tensor_bytes(features if isinstance(features, dict) else {"features": features}))
+
+
+def checkpoint_bytes(sizes: Sequence[int], keep: int | None) -> int:
+    """From each task's. A snapshot lies beside the last one, with the optimiser's state for about one task's share."""
+    return sum(sizes[-(keep or 0) :]) + sizes[-1] + 2 * sizes[0]
+
+
+def learned_bytes(model: ContinualModel) -> int:
+    return sum(tensor.nbytes for tensor in model.learned_tensors().values())

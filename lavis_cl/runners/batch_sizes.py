@@ -1,0 +1,94 @@
+"""How many samples a rank takes at a time. The ranks agree on the sizes, and within a run they only ever shrink."""
+
+import gc
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+
+from lavis_cl.config.run import AUTO, RunSettings
+from lavis_cl.errors import UserError
+from lavis_cl.ranks import gather, get_world_size
+
+TRAIN, EVAL = "batch_size_train", "batch_size_eval"
+LARGEST_EVAL = {"cuda": 512, "cpu": 64}  # larger ones gain little, and a CPU that runs out of memory cannot recover
+SPARE = 0.1  # of a GPU's memory, held back in a trial: for the optimiser, longer texts and fragmentation
+logger = logging.getLogger(__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    in_words = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "allocate memory"))
+    return in_words or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+
+
+class BatchSizes:
+    def __init__(
+        self,
+        run: RunSettings,
+        device: torch.device,
+        limits: Mapping[str, int] | None = None,
+        store: Callable[[dict[str, int]], None] = lambda sizes: None,
+    ) -> None:
+        """`limits` are from an earlier attempt at the run. `store` is told of every change."""
+        self._run, self._device, self._store = run, device, store
+        largest = {TRAIN: math.ceil((run.global_batch_size or 1) / get_world_size()), EVAL: LARGEST_EVAL[device.type]}
+        asked = {key: largest[key] if self.is_auto(key) else getattr(run, key) for key in largest}
+        self.sizes = {key: min(size, (limits or {}).get(key, size)) for key, size in asked.items()}
+
+    def __getitem__(self, key: str) -> int:
+        return self.sizes[key]
+
+    def is_auto(self, key: str) -> bool:
+        return getattr(self._run, key) == AUTO
+
+    def largest_fitting(self, key: str, trial: Callable[[int], object], most: int) -> int:
+        """On this rank: the largest size up to `most` with which `trial` does not run out of memory."""
+        low, high, size = 0, most + 1, most
+        while low + 1 < high:
+            low, high = (size, high) if self._fits(trial, size) else (low, size)
+            size = (low + high) // 2
+        if not low:
+            raise UserError(_too_large(key, 1))
+        return low
+
+    def agree(self, key: str, size: int) -> bool:
+        """Every rank calls it with the size that it can take. Returns whether the common size has shrunk."""
+        if shrunk := (least := min(gather(size))) < self.sizes[key]:
+            logger.info("run.%s: %d samples fit in memory, and %d do not.", key, least, self.sizes[key])
+            self.sizes[key] = least
+            self._store(self.sizes)
+        return shrunk
+
+    @contextmanager
+    def advising(self, key: str) -> Iterator[None]:
+        """Says what to do about running out of memory inside the block."""
+        try:
+            yield
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise UserError(_too_large(key, self.sizes[key])) from None
+            raise
+
+    def _fits(self, trial: Callable[[int], object], size: int) -> bool:
+        gc.collect()  # a failed trial's tensors hang on its traceback
+        is_gpu = self._device.type == "cuda"
+        try:
+            spare = int(SPARE * torch.cuda.get_device_properties(self._device).total_memory) if is_gpu else 0
+            _held = torch.empty(spare, dtype=torch.uint8, device=self._device)
+            trial(size)
+        except Exception as error:
+            if is_out_of_memory(error):
+                return False
+            raise
+        return True
+
+
+def _too_large(key: str, size: int) -> str:
+    if size == 1:
+        return "out of memory with one sample at a time; see docs/cluster.md for how to need less"
+    return (
+        f"out of memory with batches of {size}. Give the same command again with a smaller run.{key}, such as "
+        f"{size // 2}. The run then resumes with steps of the same size, but is no longer bit-exact"
+    )

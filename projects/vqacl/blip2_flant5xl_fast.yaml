@@ -1,0 +1,35 @@
+# The experiment of blip2_flant5xl.yaml, with batches as large as the GPU allows and the Q-Former in fp32, as in LAVIS.
+# It has not been run with the released weights. Lines marked "ours" settle what the paper leaves open.
+model:
+  arch: blip2_t5_cl
+  model_type: pretrain_flant5xl
+  image_size: 224
+  prompt: "Question: {question} Short answer:"
+  decoding: {num_beams: 5, length_penalty: -1.0}
+  qformer_fp32: true
+  lora: {rank: 64, scale: 0.1, dropout: 0.1}
+  method:
+    name: dual_moe
+    fusion: true
+    fusion_percentile: 90
+    question_decoding: {num_beams: 5, length_penalty: -1.0}
+    router_steps: 3000  # ours
+
+datasets:
+  vqacl:
+    root: ???
+    image_filter: true
+
+run:
+  output_dir: output/vqacl/blip2_flant5xl_fast
+  init_lr: 1.0e-5
+  weight_decay: 0.05
+  beta2: 0.999
+  warmup_steps: 1000
+  max_warmup_fraction: 0.5  # ours: the smallest task has about 200 steps
+  lr_sched: linear_warmup_cosine_lr  # ours, as LAVIS trains BLIP-2
+  max_epoch: 3  # ours, as VQACL
+  global_batch_size: 80  # ours, as VQACL
+  batch_size_train: auto
+  batch_size_eval: auto
+  num_workers: 4
