@@ -14,7 +14,7 @@ LAVIS_STACK = [
     "huggingface_hub>=0.25,<1",
     "torch>=2.4,<3",
 ]
-CURRENT_STACK = ["transformers>=5.17,<6", "peft>=0.18", "numpy>=1.26", "huggingface_hub>=1", "torch>=2.11,<3"]
+CURRENT_STACK = ["transformers>=5.17,<6", "peft>=0.18", "numpy>=1.26", "huggingface_hub>=1", "torch>=2.10,<3"]
 BITSANDBYTES = "bitsandbytes>=0.49"
 
 setup(

@@ -1,4 +1,4 @@
-"""Times `lavis-cl prepare` on made-up files in VQA v2's format, at a tenth of its size and at its full size.
+"""Times `lavis-cl prepare` and a restart on two ranks, on made-up files of a tenth of VQA v2's size and of all of it.
 
 The images are a few pixels wide, so the figures leave out the decoding of real photos. The last line is JSON.
 """
@@ -8,6 +8,7 @@ import io
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -63,13 +64,21 @@ def run_cli(*arguments: str) -> dict[str, float]:
     return {"seconds": round(time.monotonic() - started, 1), "peak_gb": round(usage.ru_maxrss * 1024 / 1e9, 2)}
 
 
-def measure(questions: int) -> dict[str, float]:
+def measure(questions: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         with ProcessPoolExecutor(1) as pool:  # apart, as a child's peak memory starts from its parent's
             pool.submit(write_data, Path(folder), questions).result()
         options = (f"datasets.vqacl.root={folder}", f"datasets.vqacl.cache_dir={folder}/cache")
         project = CHECKOUT / "projects/vqacl/blip2_flant5xl.yaml"
-        return {"questions": questions} | run_cli("prepare", "--cfg-path", str(project), "--options", *options)
+        built = run_cli("prepare", "--cfg-path", str(project), "--options", *options)
+        return {"questions": questions, **built, "restart": restart(str(project), *options, "run.device=cpu")}
+
+
+def restart(*arguments: str) -> list[dict[str, float]]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", "--local-addr=127.0.0.1"]
+    launcher += ["--nnodes=1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    done = subprocess.run([*launcher, CHECKOUT / "benchmarks/restart.py", *arguments], capture_output=True, check=True)
+    return sorted(map(json.loads, re.findall(rb"\{.*?}", done.stdout)), key=lambda rank: rank["rank"])
 
 
 def main() -> None:

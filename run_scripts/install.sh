@@ -2,6 +2,7 @@
 # Makes .venv in the checkout and installs lavis-cl into it at the tested versions. Does nothing when that is done.
 # Python 3.11 or 3.10 gives the LAVIS stack, and is taken where there is one. A later Python gives the current stack.
 # PYTHON=python3.13 VENV=.venv-current before this or any other script chooses the interpreter and the folder.
+# TORCH=torch==2.10.0 chooses PyTorch. Without it, the script takes one that fits this machine's NVIDIA driver and GPU.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${VENV:-.venv}
@@ -34,8 +35,36 @@ case $(version "$venv/bin/python") in
     *) pins=/dev/null ;;
 esac
 wanted=$({ pwd; cat setup.py "$pins"; } | cksum)
-[[ -f $venv/installed && $(<"$venv/installed") == "$wanted" ]] && exit 0
 
-echo "Installing into $venv: about 7 GB and a few minutes the first time." >&2
-"$venv/bin/python" -m pip install --quiet --constraint "$pins" --editable '.[test,lint]'
+# The tested PyTorch is built for CUDA 13, which needs a driver for it and has no kernels below compute capability 7.5.
+needs_cuda_12() {
+    local report
+    report=$(nvidia-smi 2>/dev/null) || return 1
+    [[ $report =~ CUDA\ Version:\ *([0-9]+) && ${BASH_REMATCH[1]} -lt 13 ]] && return 0
+    report=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || return 1
+    grep -qE '^([1-6]\.|7\.[0-4])' <<<"$report"
+}
+# Prints the environment's PyTorch, if that can compute on a GPU.
+working_torch() {
+    "$venv/bin/python" -c 'import torch; torch.ones(1).cuda().add(1).item(); print(f"torch=={torch.__version__}")' \
+        2>/dev/null | sed 's/+.*//' | grep .
+}
+
+torch=${TORCH:-}
+if [[ -z $torch ]] && nvidia-smi >/dev/null 2>&1; then
+    torch=$(working_torch) || { needs_cuda_12 && torch=torch==2.10.0; } || torch=
+fi
+[[ -n $torch || ! -f $venv/torch ]] || torch=$(<"$venv/torch")  # a login node has no GPU to ask, so a choice is kept
+if [[ -f $venv/installed && $(<"$venv/installed") == "$wanted" ]]; then
+    [[ -z $torch || $("$venv/bin/python" -m pip list --format=freeze 2>/dev/null) == *$'\n'"$torch"[+$'\n']* ]] && exit 0
+    [[ -f $venv/torch && $(<"$venv/torch") == "$torch" ]] && exit 0
+fi
+
+echo "Installing into $venv${torch:+ with $torch}: about 7 GB and a few minutes the first time." >&2
+if [[ -n $torch ]]; then  # it brings its own versions of these
+    grep -vE '^(torch|triton|nvidia-|cuda-)' "$pins" >"$venv/constraints.txt" || true
+    pins=$venv/constraints.txt
+fi
+"$venv/bin/python" -m pip install --quiet --constraint "$pins" ${torch:+"$torch"} --editable '.[test,lint]'
+[[ -z $torch ]] || echo "$torch" >"$venv/torch"
 echo "$wanted" >"$venv/installed"

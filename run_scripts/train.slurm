@@ -1,9 +1,12 @@
 #!/usr/bin/env bash
 # Trains under SLURM, and requeues itself until the run is done. From the checkout, with the environment active:
 #   sbatch --nodes=2 --gpus-per-node=4 --time=24:00:00 run_scripts/train.slurm --cfg-path FILE --options KEY=VALUE ...
+# Each rank builds the whole model in main memory and has four workers. A flag given to sbatch overrules its line here.
 #SBATCH --job-name=lavis-cl
 #SBATCH --ntasks-per-node=1
-#SBATCH --cpus-per-task=16
+#SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-gpu=6
+#SBATCH --mem-per-gpu=32G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@180
@@ -15,7 +18,8 @@ trap 'out_of_time=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap : TERM  # the ranks get it too, and need a moment to save
 
 first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-srun --kill-on-bad-exit=0 --cpus-per-task="$SLURM_CPUS_PER_TASK" python -m torch.distributed.run \
+srun --kill-on-bad-exit=0 ${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"} \
+    python -m torch.distributed.run \
     --nnodes="$SLURM_JOB_NUM_NODES" --nproc_per_node=gpu --max-restarts=2 --rdzv-backend=c10d \
     --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_node:$((20000 + SLURM_JOB_ID % 10000))" train.py "$@" &
 step=$!

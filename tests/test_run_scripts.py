@@ -12,6 +12,7 @@ import pytest
 from lavis_cl.cli import main
 from lavis_cl.config.user_code import file_sha256
 from lavis_cl.methods.registry import METHODS
+from lavis_cl.models.devices import TORCH_FOR_CUDA_12
 from tests.made_up_files import write_gqa, write_json, write_vqa
 from tests.tiny_runs import CHECKOUT
 
@@ -88,7 +89,7 @@ def test_the_slurm_script_requeues_only_when_time_is_up_and_the_run_has_saved(tm
     }.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
-    slurm = {"JOB_ID": "7", "JOB_NODELIST": "node[1-2]", "JOB_NUM_NODES": "2", "CPUS_PER_TASK": "4"}
+    slurm = {"JOB_ID": "7", "JOB_NODELIST": "node[1-2]", "JOB_NUM_NODES": "2"}
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | {f"SLURM_{key}": value for key, value in slurm.items()}
     command = ["bash", CHECKOUT / "run_scripts/train.slurm", "--cfg-path", "my file.yaml"]
     assert subprocess.run(command, cwd=tmp_path, env=env, timeout=30).returncode == status
@@ -96,3 +97,30 @@ def test_the_slurm_script_requeues_only_when_time_is_up_and_the_run_has_saved(tm
     assert {"--nnodes=2", "--rdzv-endpoint=node1:20007", "my file.yaml"} <= {
         *(tmp_path / "arguments").read_text().split("\n")
     }
+
+
+@pytest.mark.parametrize(
+    ("cuda", "capability", "working", "chosen"),
+    [
+        ("13.0", "9.0", "", None),
+        ("12.4", "8.0", "", "torch==2.10.0"),
+        ("13.0", "7.0", "", "torch==2.10.0"),
+        ("12.4", "8.0", "torch==2.12.0+cu126", "torch==2.12.0"),
+    ],
+)
+def test_the_installer_keeps_or_chooses_a_torch_that_fits_the_gpu(tmp_path, cuda, capability, working, chosen):
+    (tmp_path / "bin").mkdir()
+    python = f"""case "$*" in *version_info*) echo 3.13;; *"import torch"*) echo {working}; test -n "{working}";;
+        *"pip install"*) printf "%s\\n" "$@" >> {tmp_path}/asked;; esac"""
+    smi = f"case $1 in --query*) echo {capability};; *) echo 'CUDA Version: {cuda}';; esac"
+    for name, body in {"python": python, "pip": "", "nvidia-smi": smi}.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / "bin" / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "VENV": str(tmp_path)}
+    for _ in range(2):
+        subprocess.run(["bash", CHECKOUT / "run_scripts/install.sh"], env=env, check=True, capture_output=True)
+    asked = (tmp_path / "asked").read_text().split()
+    assert [word for word in asked if word.startswith("torch")] == ([chosen] if chosen else [])
+    pins = (CHECKOUT / asked[asked.index("--constraint") + 1]).read_text()
+    assert asked.count("install") == 1 and "transformers==" in pins and ("\ntorch==" in pins) == (not chosen)
+    assert chosen in (None, "torch==2.12.0", TORCH_FOR_CUDA_12)

@@ -35,7 +35,8 @@ def export_vlm(
         raise UserError("no stock model has this run's random weights; add --merge to write them too")
     source, precision = locate(settings.pretrained), trained.precision if trained else "float32"
     source = str(Path(source).absolute()) if Path(source).exists() else source
-    inference = inference_settings(checkpoint, choice) | {"base_model": source, "precision": precision}
+    inference = inference_settings(checkpoint, choice) | {"base_model": source}
+    inference["precision"] = "float32" if merge else precision
     inference["prompt"] = choice.prompt if choice.writes else settings.whole_prompt
     # The base model's own generation settings, such as Qwen-VL's penalty on repeats, played no part in the run.
     plain = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": backbone.end_token_id}
@@ -79,8 +80,11 @@ def _quantization(backbone: VlmBackbone, precision: str) -> dict[str, Any]:
 
 
 def _merged(backbone: VlmBackbone, adapter: str, dtype: torch.dtype) -> Any:
-    """An adapter that was learned on 4-bit weights is added to those, since it has learned their rounding too."""
+    """An adapter that was learned on 4-bit weights is added to those, since it has learned their rounding too.
+
+    The sum is in fp32: in bf16, most of a small update would round back to the weight that it was added to.
+    """
     model = backbone.stock.to(dtype)
     for layer in map(backbone.get_submodule, backbone.linear_layers if backbone.settings.load_in_4bit else ()):
         layer.weight = nn.Parameter(rounded(layer, dtype))
-    return PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
+    return PeftModel.from_pretrained(model.float(), adapter, torch_device="cpu").merge_and_unload()

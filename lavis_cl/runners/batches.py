@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.utils.data import DataLoader
@@ -52,6 +52,14 @@ def can_cache(model: ContinualModel, processor: Mapping[str, Any]) -> bool:
     return processor["name"] in (RESIZE, OWN) and not model.backbone.features_are_pixels
 
 
+class _Pass(NamedTuple):
+    function: Callable[[Batch], list[Any]]
+    images: Images
+    records: Sequence[Record]
+    seed: int
+    image_seed: int
+
+
 class BatchSource:
     def __init__(
         self,
@@ -80,12 +88,12 @@ class BatchSource:
     def caches(self) -> bool:
         return self._cache is not None
 
-    def load(
-        self, images: Images, batches: Sequence[Sequence[Record]], numbers: Sequence[int] | None = None
-    ) -> Generator[Batch, None, None]:
-        """The batches with these numbers, or all. They depend neither on the workers nor on the batches left out."""
-        numbers = range(len(batches)) if numbers is None else numbers
-        seed, by_batch = torch.initial_seed(), not self.sizes.is_auto(TRAIN)
+    def load(self, images: Images, batches: Sequence[Sequence[Record]], first: int = 0) -> Generator[Batch, None, None]:
+        """The batches from number `first` on. They depend neither on the workers nor on the batches left out."""
+        return self._load(images, dict(enumerate(batches[first:], first)), torch.initial_seed())
+
+    def _load(self, images: Images, batches: Mapping[int, Sequence[Record]], seed: int) -> Generator[Batch, None, None]:
+        numbers, by_batch = list(batches), not self.sizes.is_auto(TRAIN)
         loader = DataLoader(
             Reading(images, batches, self._transform, self._cache, seed, by_batch),
             pin_memory=self._model.device.type == "cuda",
@@ -104,7 +112,7 @@ class BatchSource:
         """One batch, read by this process. Its samples may come from data sets whose images share names."""
         images = {sample.image.sha256: sample.image for sample in samples}
         by_hash = [replace(sample.record, image=sample.image.sha256) for sample in samples]
-        item = Reading(images, [by_hash], self._transform, self._cache, random.getrandbits(63))[0]
+        item = Reading(images, {0: by_hash}, self._transform, self._cache, random.getrandbits(63))[0]
         return Batch(self._features(images, by_hash, item), [sample.record for sample in samples])
 
     def with_targets(self, batch: Batch) -> Batch:
@@ -124,13 +132,13 @@ class BatchSource:
     ) -> list[T]:
         """The results of all batches, in order. Ranks take whole batches in turn, and the random draws follow from a
         batch's place, so the results depend neither on the number of ranks nor on what the journal held."""
-        seed, asked = random.getrandbits(63), [(record.id, record.image, record.question) for record in records]
-        done, start = journal.begin_pass(label, asked) if journal else ([], 0)
+        work = _Pass(function, images, records, random.getrandbits(63), torch.initial_seed())
+        done, start = journal.begin_pass(label, [(r.id, r.image, r.question) for r in records]) if journal else ([], 0)
         with progress(total=len(records), desc=label, initial=start) as bar, self.sizes.advising(EVAL):
             while start < len(records):
                 size, ranks = self.sizes[EVAL], get_world_size()
                 starts = range(start, len(records), size)[: ROUND_BATCHES * ranks]
-                mine, fitting = self._round(function, images, records, starts[get_rank() :: ranks], seed, bar)
+                mine, fitting = self._round(work, starts[get_rank() :: ranks], bar)
                 if not (self.sizes.is_auto(EVAL) and self.sizes.agree(EVAL, fitting)):
                     results = {place: values for share in gather(mine) for place, values in share.items()}
                     start, new = min(len(records), starts[-1] + size), [results[place] for place in starts]
@@ -138,28 +146,21 @@ class BatchSource:
                         journal.add(len(done), new, start)
                     done += new
                 bar.n = start
-        seed_everything(seed, "done")
+        seed_everything(work.seed, "done")
         return [value for values in done for value in values]
 
-    def _round(
-        self,
-        function: Callable[[Batch], list[T]],
-        images: Images,
-        records: Sequence[Record],
-        starts: range,
-        seed: int,
-        bar: Any,
-    ) -> tuple[dict[int, list[T]], int]:
+    def _round(self, work: _Pass, starts: range, bar: Any) -> tuple[dict[int, list[Any]], int]:
         """This rank's results by their batches' starts, and the size that it can take. If that is a smaller one than
         before, it has run out of memory and left the round unfinished."""
         size, by_record, results = self.sizes[EVAL], self.sizes.is_auto(EVAL), {}
+        batches = {start // size: work.records[start : start + size] for start in starts}
 
-        def run(start: int, batch: Batch) -> list[T]:
-            seed_everything(seed, start if by_record else start // size)
-            with seeded_rows(stable_hash(seed, start + row) for row in range(len(batch) if by_record else 0)):
-                return function(batch)
+        def run(start: int, batch: Batch) -> list[Any]:
+            seed_everything(work.seed, start if by_record else start // size)
+            with seeded_rows(stable_hash(work.seed, start + row) for row in range(len(batch) if by_record else 0)):
+                return work.function(batch)
 
-        with closing(self.load(images, [records[start : start + size] for start in starts])) as loaded:
+        with closing(self._load(work.images, batches, work.image_seed)) as loaded:
             for start in starts:
                 try:
                     results[start] = run(start, next(loaded))
@@ -167,10 +168,10 @@ class BatchSource:
                     if not (by_record and is_out_of_memory(error)):
                         raise
                     break
-                bar.update(size * get_world_size())
+                bar.update(len(batches[start // size]) * get_world_size())
             else:
                 return results, size
-        failed = [Sample(record, images[record.image]) for record in records[start : start + size]]
+        failed = [Sample(record, work.images[record.image]) for record in batches[start // size]]
         return {}, self.sizes.largest_fitting(EVAL, lambda n: run(start, self.fetch(failed[:n])), len(failed) - 1)
 
     def _features(self, images: Images, records: Sequence[Record], item: Read) -> Features:

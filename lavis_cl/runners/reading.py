@@ -67,7 +67,7 @@ class Reading(Dataset[Read]):
     def __init__(
         self,
         images: Images,
-        batches: Sequence[Sequence[Record]],
+        batches: Mapping[int, Sequence[Record]],
         transform: Any,
         cache: FeatureCache | None,
         seed: int,

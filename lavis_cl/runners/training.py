@@ -94,7 +94,7 @@ class Training:
             steps = plan_epoch(records, order, at.step_size, self._source.sizes[TRAIN], rank, get_world_size())
             taken = at.steps - before - epoch * per_epoch
             parts = [micro.records for step in steps for micro in step]
-            batches = self._source.load(self._task.images, parts, range(sum(map(len, steps[:taken])), len(parts)))
+            batches = self._source.load(self._task.images, parts, sum(map(len, steps[:taken])))
             if taken:
                 self._snapshots.restore_random_state()
             with closing(batches):

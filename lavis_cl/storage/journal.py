@@ -10,7 +10,7 @@ from lavis_cl.errors import UserError
 from lavis_cl.ranks import gather, is_first_process
 from lavis_cl.storage.files import read_checksummed, write_checksummed
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 1
 
 
 class Journal:
@@ -20,7 +20,7 @@ class Journal:
         self, folder: Path, run_id: str | None = None, kinds: Iterable[type] = (), batch_size: int = 0
     ) -> None:
         """It stores JSON values, tuples, and the dataclasses `kinds`. `batch_size` is the one that the run began with:
-        entries of version 1 count batches, and not records."""
+        the entries of release 0.1 do not say how many records they cover."""
         self._batch_size = batch_size
         self._kinds = {kind.__name__: kind for kind in kinds}
         self._folder, self._run_id = folder, run_id

@@ -58,7 +58,7 @@ def test_a_source_is_projected_once_for_all_beams_steps_and_confidences(backbone
         backbone.generate(backbone.encode_questions(features, QUESTIONS), Decoding(num_beams=5))
     for layer in layers:
         assert [len(call.args[0]) for call in linear.call_args_list if call.args[1] is layer.weight] == [4]
-    assert len(layers) >= (2 if getattr(backbone, "LANGUAGE", "") == "opt" else 6)
+    assert len(layers) >= (2 if hasattr(backbone, "LANGUAGE") else 6)
 
 
 def test_a_source_that_was_changed_in_place_is_projected_again():

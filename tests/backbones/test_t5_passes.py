@@ -58,3 +58,14 @@ def test_logits_and_gradients_equal_the_library_s(lengths, tied, feed_forward):
 def test_padding_and_the_sources_keys_and_values_cost_nothing():
     ours, theirs = both_passes(t5(), [(40, 2), (10, 2), (10, 2)])
     assert ours[2] < 0.45 * theirs[2]
+
+
+@torch.no_grad()
+def test_decoding_step_by_step_with_beams_gives_the_library_s_logits():
+    model, source, source_mask = t5(), torch.randn(2, 5, WIDTH), mask([5, 3])
+    decoder, ids, samples = t5_passes.Decoder(model, source, source_mask, 4), torch.zeros(2, 1).long(), torch.arange(2)
+    for rows in ([0, 0, 0, 1, 1, 1], [2, 0, 0, 5, 3, 4], [1, 1, 2, 3, 5, 5], [0, 1, 2, 3, 4, 5]):
+        wanted = model(encoder_outputs=(source[samples],), attention_mask=source_mask[samples], decoder_input_ids=ids)
+        torch.testing.assert_close(decoder.next_logits(ids), wanted.logits[:, -1], atol=1e-4, rtol=1e-4)
+        decoder.select(torch.tensor(rows))
+        ids, samples = torch.cat([ids[rows], torch.randint(11, (6, 1))], dim=1), samples[rows]

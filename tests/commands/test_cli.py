@@ -5,6 +5,7 @@ import pytest
 
 from lavis_cl.cli import main
 from lavis_cl.commands.quickstart import QUICKSTART
+from lavis_cl.datasets.processors import OWN, RESIZE
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.stack import HAS_LAVIS
@@ -92,12 +93,15 @@ def test_choosing_a_model_type_chooses_its_defaults():
 def test_every_project_is_valid_and_has_no_augmentation(project, tmp_path):
     if "blip_vqa_cl" in project.read_text() and not HAS_LAVIS:
         pytest.skip("BLIP needs the LAVIS stack")
+    if (is_vlm := "hf_vlm_cl" in project.read_text()) and HAS_LAVIS:
+        pytest.skip("it needs the current stack")
     name = project.parent.name
     for split in ("train", "test"):
         (tmp_path / f"{split}.csv").write_text(f"image,question,answer,task\n{split}.jpg,Why?,rain,cause")
     write_gqa(tmp_path, train={}, test={})
     config = Experiment(project, [] if name == "scenes" else [f"datasets.{name}.root={tmp_path}"])
-    assert {processor["name"] for processor in config.image_processors.values()} == {"blip_image_eval"}
+    assert {processor["name"] for processor in config.image_processors.values()} == {OWN if is_vlm else RESIZE}
+    assert config.run.cpu_fallback == project.stem.endswith(("_cpu", "_tiny", "baselines"))
     assert config.builder.settings.answers == ("disjoint" if name.startswith("uco") else "original")
 
 

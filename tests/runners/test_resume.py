@@ -188,11 +188,11 @@ GENERATIONS = st.builds(Generation, st.text(), st.floats(-50, 0), st.booleans())
 @given(st.recursive(LEAVES | GENERATIONS, lambda inner: st.lists(inner) | st.lists(inner).map(tuple), max_leaves=8))
 def test_a_journal_gives_back_exactly_what_it_got(tmp_path_factory, value):
     journal = Journal(folder := tmp_path_factory.mktemp("journal"), kinds=[Generation])
-    assert journal.begin_pass("first", []) == []
-    journal.add(0, [[value]])
-    journal.add(1, [[torch.zeros(1)]])  # not stored, and so computed again
-    assert repr(Journal(folder, kinds=[Generation]).begin_pass("first", [])) == repr([[value]])
-    assert Journal(folder).begin_pass("another", []) == []
+    assert journal.begin_pass("first", asked := [("a",), ("b",), ("c",)]) == ([], 0)
+    journal.add(0, [[value]], 2)
+    journal.add(1, [[torch.zeros(1)]], 3)  # not stored, and so computed again
+    assert repr(Journal(folder, kinds=[Generation]).begin_pass("first", asked)) == repr(([[value]], 2))
+    assert Journal(folder).begin_pass("another", asked) == ([], 0)
 
 
 def test_a_damaged_checkpoint_can_be_deleted_to_go_back_a_task(stopped, finished_run, caplog):

@@ -116,11 +116,12 @@ def test_text_reaches_the_model_as_typed_and_never_as_a_control_token(chats, par
         assert decode(answer).strip() == text.strip() and not control & set(answer) and end == chat.end_id
 
 
-def test_a_long_question_is_cut_and_counted_and_the_template_is_kept(small_vlm):
-    model = build(small_vlm("llava"), max_text_tokens=3)
+def test_a_long_question_is_cut_and_counted_and_the_template_and_instruction_are_kept(small_vlm):
+    model = build(small_vlm("llava"), max_text_tokens=3, instruction="Be brief.")
     backbone, features = model.backbone, encode(model, pictures()[:1])
     cut, short = (backbone.encode_questions(features, [q]).states for q in ("what color is it?", "what color is"))
     assert cut.equal(short) and backbone.count_cut(["what color is it?", "what color is"]) == 1
+    assert cut.shape[1] > backbone.encode_prompts(features, ["what color is"]).states.shape[1]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -205,6 +206,7 @@ def test_the_image_processor_limits_the_tokens(small_vlm, family, changes, token
     [
         ({"image_size": 224}, "see model.image_processor"),
         ({"image_processor": {"max_pixels": 100}}, "unknown key 'model.image_processor.max_pixels'"),
+        ({"image_processor": {"max_pixels": 100, "size": {"longest_edge": 9}}}, "both size and max_pixels"),
         ({"lora_layers": ["qproj"]}, "did you mean 'q_proj'"),
     ],
 )
@@ -239,6 +241,34 @@ def test_models_that_cannot_be_driven_are_refused_by_name(copy, monkeypatch):
     hf.LlamaConfig().save_pretrained(folder)
     with pytest.raises(UserError, match=r"\(llama\): it is not a model that reads images"):
         build(section)
+
+
+@pytest.mark.parametrize(
+    ("opening", "message"),
+    [
+        ("{{ strftime_now('%d') }}", "today's date"),
+        ("{{ '<think></think>' if messages[1] is defined }}", "thinks first"),
+    ],
+)
+def test_a_template_that_would_spoil_the_answers_is_refused(copy, opening, message):
+    folder, section = copy
+    (folder / "chat_template.jinja").write_text(opening + (folder / "chat_template.jinja").read_text())
+    with pytest.raises(UserError, match=message):
+        build(section)
+
+
+def test_markup_that_is_a_token_without_being_special_stays_text(small_vlm):
+    processor = hf.AutoProcessor.from_pretrained(small_vlm("llava")["pretrained"])
+    processor.tokenizer.add_tokens(["<think>"])
+    assert processor.tokenizer.convert_tokens_to_ids("<think>") not in Chat(processor, 50).prompt_ids("a <think>")
+
+
+def test_four_bit_weights_keep_the_activations_in_bf16(small_vlm):
+    pytest.importorskip("bitsandbytes")
+    model, types = build(small_vlm("llava"), torch.bfloat16, load_in_4bit=True), []
+    model.backbone.stock.get_decoder().layers[-1].register_forward_hook(lambda _, __, out: types.append(out.dtype))
+    model.answer(encode(model, pictures()[:1]), ["Why?"])
+    assert set(types) == {torch.bfloat16}
 
 
 def test_another_chat_template_makes_another_model(copy, llava):

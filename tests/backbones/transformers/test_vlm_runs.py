@@ -225,3 +225,14 @@ def test_four_bit_weights_stay_packed_and_learn_and_export(experiment, tmp_path,
     for merge in ([], ["--merge"]):
         defined = exported(tmp_path / "run", tmp_path / f"out{len(merge)}", monkeypatch, *merge)
         assert_same_model(defined, tmp_path / "run", config.builder.root, "vqa")
+
+
+def test_merging_a_bf16_run_keeps_a_small_update(experiment, tmp_path, monkeypatch):
+    options = ["run.precision=bf16", "run.init_lr=1e-4", "run.max_epoch=1", "datasets.custom.task_order=[count]"]
+    driver.train(config := experiment(tmp_path / "run", "llava", "vanilla", *options))
+    merged, key = exported(tmp_path / "run", tmp_path / "out", monkeypatch, "--merge")["model"], "layers.0.mlp.up_proj"
+    learned = tensors(tmp_path / "run", 1)
+    a, b = (next(t for name, t in learned.items() if f"{key}.lora_{factor}" in name) for factor in "AB")
+    base = driver.build_model(config).backbone.stock.get_decoder().get_submodule(key).weight
+    update = config.model.backbone.lora.scale * b @ a
+    assert (merged.get_decoder().get_submodule(key).weight - base - update).norm() < 0.01 * update.norm()

@@ -112,7 +112,12 @@ class VlmBackbone(Backbone):
         return self._padded(map(self._chat.answer_ids, texts))
 
     def count_cut(self, texts: Iterable[str]) -> int:
-        return sum(map(self._chat.is_cut, texts))
+        return sum(self._chat.is_cut(self._parted(text)[0]) for text in texts)
+
+    def _parted(self, prompt: str) -> tuple[str, str]:
+        """Its text, and the instruction at its end, which is never cut."""
+        ending = f"\n{self.settings.instruction}"
+        return (prompt.removesuffix(ending), ending) if prompt.endswith(ending) else (prompt, "")
 
     def _padded(self, rows: Iterable[list[int]]) -> tuple[Tensor, Tensor]:
         ids = pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], True, -1).to(self.device)
@@ -127,7 +132,7 @@ class VlmBackbone(Backbone):
             return run_stock(self.stock, inputs, self._chat, projector, to_the_end)
 
     def encode_prompts(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
-        return self._encode(features, [*map(self._chat.cut, prompts)])
+        return self._encode(features, [self._chat.cut(text) + ending for text, ending in map(self._parted, prompts)])
 
     def _encode(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
         distinct = {id(prefix): prefix for prefix in features.images}

@@ -26,7 +26,7 @@ class Chat:
         self._image = str(processor.image_token)
         self.image_id: int = self._tokenizer.convert_tokens_to_ids(self._image)
         added = self._tokenizer.added_tokens_decoder.values()
-        control = {self._image, *(token.content for token in added if token.special)}
+        control = {self._image, *(token.content for token in added if token.special or token.content[0] == "<")}
         self._control = re.compile(f"(?=({'|'.join(map(re.escape, sorted(control, key=len, reverse=True)))}))")
 
         turns = conversation(None, _PROMPT)
@@ -37,6 +37,8 @@ class Chat:
         reply = {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}
         start, _, rest = processor.apply_chat_template([*turns, reply]).partition(_ANSWER)
         self._lead = start.removeprefix(asked) if start.startswith(asked) else ""
+        if start.strip() != asked.strip():
+            raise Undrivable("its chat template puts text before an answer, as for a model that thinks first")
         end = self._control.search(rest)  # LLaVA's template has none
         self.end_id: int = self._tokenizer.convert_tokens_to_ids(end[1] if end else self._tokenizer.eos_token)
         self._after_ids = self._ids(self._after)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -56,7 +57,14 @@ def load_processor(settings: VlmSettings) -> Any:
         )
     if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):
         raise Undrivable("it has no processor with a chat template")
-    if changes := settings.image_processor:
+    if "strftime_now" in str(processor.chat_template):
+        raise Undrivable("its chat template holds today's date, so its answers could change from day to day")
+    if changes := {key: deepcopy(value) for key, value in settings.image_processor.items() if value is not None}:
+        for key in (key for key in changes if key.endswith("_pixels") and "size" in changes):
+            raise UserError(
+                f"model.image_processor has both size and {key}, which the model type may have set; give {key} alone, "
+                f"or add model.image_processor.{key}=null"
+            )
         own = processor.image_processor
         known = {key for key in own.valid_kwargs.__annotations__ if key.endswith("_pixels") or hasattr(own, key)}
         for key in changes.keys() - known:

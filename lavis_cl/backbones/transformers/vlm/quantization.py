@@ -18,6 +18,8 @@ def quantized(layer: Any, device: torch.device, dtype: torch.dtype) -> nn.Module
     weight = Params4bit(layer.weight.data.to(dtype), requires_grad=False, module=small, **kind)
     small.weight, small.bias = weight.to(device), layer.bias
     small.support_avx512bf16_for_cpu = False  # it would repack the weights for a kernel that has no backward pass
+    # Its output has its input's type, and after a norm in fp32 that would double all activations and caches.
+    small.register_forward_pre_hook(lambda _, inputs: inputs[0].to(dtype))
     return small
 
 

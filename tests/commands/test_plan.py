@@ -1,0 +1,75 @@
+"""`plan`, and the downloads that it lists and `prepare` fetches."""
+
+import json
+import shutil
+
+import pytest
+
+from lavis_cl.backbones.downloads import Download
+from lavis_cl.cli import main
+from tests.made_up_files import write_photo
+from tests.tiny_runs import CHECKOUT, PROJECT, options, results
+
+pytestmark = pytest.mark.slow
+
+
+def plan(capsys, project, *arguments):
+    assert main(["plan", "--cfg-path", str(project), "--json", *map(str, arguments)]) == 0
+    *text, last = capsys.readouterr().out.splitlines()
+    return "\n".join(text), json.loads(last)
+
+
+def gb(folder, pattern):
+    return sum(path.stat().st_size for path in folder.rglob(pattern)) / 1e9
+
+
+def test_the_steps_and_sizes_are_those_of_the_run_and_nothing_is_written(tmp_path, capsys):
+    chosen = options(tmp_path / "run", "model.method.name=vanilla", f"datasets.scenes.cache_dir={tmp_path}/cache")
+    text, planned = plan(capsys, PROJECT, "--options", *chosen)
+    assert not any(tmp_path.iterdir()) and "init_lr: 0.05" in text and "seconds" not in planned
+    assert main(["train", "--cfg-path", str(PROJECT), "--options", *chosen]) == 0
+    learned = [(task["samples"], task["steps"]) for task in results(tmp_path / "run")["training"]]
+    assert [(task["samples"], task["steps"]) for task in planned["tasks"]] == learned and planned["steps"] == 12
+    disk = {name: space["gb"] for name, space in planned["disk"].items()}
+    assert disk["shards"] == pytest.approx(gb(tmp_path, "*.tar"), rel=0.1)
+    assert disk["features"] == pytest.approx(gb(tmp_path, "*.features"), rel=0.01)
+    assert 1 < disk["checkpoints"] / gb(tmp_path, "*.safetensors") < 2.1  # with a snapshot
+    assert planned["disk_gb"] == pytest.approx(sum(disk.values()), abs=1e-5)
+
+
+@pytest.mark.parametrize("method", ["dual_moe", "ewc", "vs"])
+def test_timing_goes_through_every_phase(tmp_path, capsys, method):
+    chosen = options(tmp_path / "run", "datasets.scenes.task_order=[count,shape]", "datasets.scenes.train_scenes=9")
+    chosen = [option for option in chosen if method == "dual_moe" or not option.startswith("model.method.")]
+    _, planned = plan(capsys, PROJECT, "--time", "--options", *chosen, f"model.method.name={method}")
+    assert planned["seconds"] == pytest.approx(sum(planned["phases"].values()), abs=0.3) and planned["seconds"] > 0
+    assert planned["peak_memory_gb"] > 0.1 and not any(tmp_path.iterdir())
+
+
+def test_the_papers_model_is_planned_without_its_weights(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    for split in ("train", "test"):
+        write_photo(tmp_path / f"{split}.jpg", len(split))
+        (tmp_path / f"{split}.csv").write_text(f"image,question,answer,task\n{split}.jpg,Why?,rain,cause")
+    project = CHECKOUT / "projects/custom/blip2_flant5xl.yaml"
+    _, planned = plan(capsys, project, "--options", f"datasets.custom.root={tmp_path}", "run.precision=bf16")
+    assert sum("BLIP2" in source for source in planned["downloads"]) == 2
+    assert planned["disk"]["features"]["gb"] == pytest.approx(2 * 257 * 1408 * 2 / 1e9, rel=0.01)
+
+
+def test_prepare_fetches_the_weights_when_asked(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    served = CHECKOUT / "lavis_cl/assets/tiny/vit.safetensors"
+    monkeypatch.setattr("torch.hub.download_url_to_file", lambda url, path: shutil.copy(served, path))
+    chosen = options(tmp_path / "run", "model.vit_weights=https://weights.invalid/vit.safetensors")
+    command = ["prepare", "--cfg-path", str(PROJECT), "--options", *chosen]
+    assert main(command) == 0 and "--weights does that now" in capsys.readouterr().out
+    assert main([*command, "--weights"]) == 0
+    assert (tmp_path / "hub/checkpoints/vit.safetensors").read_bytes() == served.read_bytes()
+    assert plan(capsys, PROJECT, "--options", *chosen)[1]["downloads"] == []
+
+
+def test_one_copy_of_a_hub_models_weights_is_enough():
+    files = ["config.json", "spiece.model", "model.safetensors", "pytorch_model.bin", "onnx/model.json", "tf_model.h5"]
+    assert Download("a/b", True)._wanted(files) == files[:3] and Download("a/b", False)._wanted(files) == files[:2]
+    assert Download("a/b", True)._wanted(files[3:]) == ["pytorch_model.bin"]
