@@ -67,7 +67,7 @@ def write_project(on_cpu: bool, folder: Path) -> Path:
     run = {"output_dir": str(folder / "run"), "device": "cpu" if on_cpu else "cuda"}
     small = {"model": SMALL, "run": {"global_batch_size": 4, "num_workers": 0}}
     project: Any = OmegaConf.merge(OmegaConf.load(FAST), {"model": model, "run": run}, small if on_cpu else {})
-    sizes = {"train_scenes": 24 if on_cpu else 800, "test_scenes": 4 if on_cpu else 100}
+    sizes = {"train_scenes": 48 if on_cpu else 800, "test_scenes": 4 if on_cpu else 100}
     project.datasets = {"scenes": {"task_order": ["shape", "color"], "cache_dir": str(folder / "cache")} | sizes}
     OmegaConf.save(project, folder / "project.yaml")
     return folder / "project.yaml"

@@ -59,6 +59,7 @@ def sizes_that_fit(gpu_gb: float, step_size: int, beams: int, new_tokens: int) -
 @dataclass
 class Count:
     operations: int = 0
+    views: int = 0  # which only describe a tensor anew, and give the device nothing to do
     waits: int = 0
     calls: int = 0
     samples: int = 0
@@ -72,7 +73,8 @@ class _Operations(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         name = function.overloadpacket.__name__
         by_mask = name == "index" and any(index is not None and index.dtype == torch.bool for index in arguments[1])
-        self._count.operations += 1
+        self._count.operations += not function.is_view
+        self._count.views += function.is_view
         self._count.waits += name in WAITING or by_mask
         return emulated(function, arguments, keywords or {})
 
@@ -146,8 +148,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         sizes, training, writing = measure(Path(folder), args.gpu_gb, args.options)
     print(f"Batch sizes for {args.gpu_gb:g} GB: {sizes[TRAIN]} in training, and {sizes[EVAL]} in writing questions.")
-    print(f"A training step of {training.samples}: {training.operations} operations and {training.waits} waits.")
-    print(f"A batch of {writing.samples} questions: {writing.operations} operations and {writing.waits} waits.")
+    for name, count in (("A training step", training), ("Writing a batch", writing)):
+        print(f"{name} of {count.samples}: {count.operations} operations, {count.views} views, {count.waits} waits.")
     ratios = {
         "train_ops_per_sample": round(training.operations / training.samples, 1),
         "train_waits_per_step": training.waits,

@@ -73,10 +73,11 @@ def _current_listing(
     builder: ContinualBuilder, eval_split: str, on_counts: Callable[[BenchmarkInfo, Counts], None]
 ) -> _Listing:
     settings = {key: value for key, value in asdict(builder.settings).items() if key != "cache_dir"}
-    asked = [_code_sha256(), builder.key, settings, builder.reading(), eval_split]
+    asked = [_code_sha256(), builder.key, settings, builder.reading(), eval_split, Path.home()]
     name = hashlib.sha256(json.dumps(asked, default=str).encode()).hexdigest()[:16]
     path, files = builder.cache_dir / "listings" / f"{builder.NAME}-{name}.json", builder.file_checksums()
-    if listing := _if_current(path, builder.cache_dir, files):
+    is_ours = type(builder).__module__.startswith("lavis_cl.")  # another may read files that it does not watch
+    if is_ours and (listing := _if_current(path, builder.cache_dir, files)):
         for warning in listing.warnings:
             builder.warn(warning)
         on_counts(listing.info, listing.counts)
@@ -94,9 +95,10 @@ def _current_listing(
         sources=builder.sources,
         images=files.of(sorted(files.used)),
     )
+    stored = {"format_version": FORMAT_VERSION} | listing.model_dump(mode="json")
     with suppress(OSError):  # a cache that others have filled may be read-only
-        write_checksummed(path, {"format_version": FORMAT_VERSION} | listing.model_dump(mode="json"))
-    return listing
+        write_checksummed(path, stored)
+    return _Listing.model_validate(stored)  # as a later start will find it
 
 
 def _if_current(path: Path, cache_dir: Path, files: FileChecksums) -> _Listing | None:

@@ -1,16 +1,16 @@
-"""Projects a run's time. The method's own hooks run on all records, but of each pass and each task's training only the
-first few batches are computed, and the rest are counted."""
+"""Projects a run's time. The method's own hooks run on all records, but of each pass and each task's training only a
+few batches are computed, and the rest are counted."""
 
 import math
 import random
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import cycle, islice
+from itertools import count, cycle, islice
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +24,7 @@ from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.planning.workload import Part, Workload
 from lavis_cl.runners.batch_sizes import EVAL, TRAIN
-from lavis_cl.runners.batches import BatchSource, batch_sources, chunks
+from lavis_cl.runners.batches import ENCODED_AT_ONCE, BatchSource, batch_sources, chunks
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.optimization import Objective, build_optimizer, fit_batch_size
 from lavis_cl.runners.reading import Images
@@ -32,9 +32,7 @@ from lavis_cl.runners.scoring import batching_order, predict
 from lavis_cl.runners.task_data import CurrentTask
 
 T = TypeVar("T")
-SECONDS_PER_TRIAL = 1.0  # no further batch of a pass is begun after this
-MOST_BATCHES = 12
-PHASES = ("images", "methods", "training", "scoring")
+TRIAL_SECONDS, TRIAL_BATCHES = 1.5, 8  # a trial ends after either
 
 
 def _now() -> float:
@@ -43,50 +41,60 @@ def _now() -> float:
     return time.perf_counter()
 
 
+def _seconds_each(batches: Iterable[tuple[int, Callable[[], object]]]) -> float:
+    """Per sample, from the sizes and the work of a few batches. The first warms the device up, and so counts only if it
+    is long."""
+    timed = []
+    for size, work in islice(batches, TRIAL_BATCHES):
+        started = _now()
+        work()
+        timed.append((_now() - started, size))
+        if sum(seconds for seconds, _ in timed) > TRIAL_SECONDS * (2 if len(timed) == 1 else 1):
+            break
+    seconds, sizes = zip(*(timed[1:] or timed), strict=True)
+    return sum(seconds) / sum(sizes)
+
+
 class Rehearsal:
     def __init__(
         self, experiment: Experiment, work: Workload, model: ContinualModel, scratch: Path, cached: float
     ) -> None:
-        """`cached` is the share of the images that the feature cache has room for."""
-        self.seconds: dict[str, float] = dict.fromkeys(PHASES, 0.0)  # of one rank's share
+        """Begins with the bare backbone. `cached` is the share of the images that the feature cache has room for."""
+        self.seconds = dict.fromkeys(("images", "methods", "training", "scoring"), 0.0)  # of one rank's share
         self.steps = 0
         self.sources = batch_sources(model, experiment.image_processors, scratch, experiment.run)
         self._work, self._model, self._run, self._cached = work, model, experiment.run, cached
-        self._encoding: dict[int, tuple[float, int]] = defaultdict(lambda: (0.0, 0))  # by source: seconds, and images
-        self._seen: set[tuple[int, str]] = set()
-        self._uses: dict[int, float] = defaultdict(float)  # by source: the images of all batches
-        self._spent = 0.0  # on trials, which so can be told from the rest of a hook
+        self._encoding = {source: self._time_encoding(source) for source in set(self.sources.values())}
+        self._uses: dict[BatchSource, float] = defaultdict(float)  # the images of all batches
+        self._in_trials = 0.0  # seconds, which so can be told from the rest of a hook
         sizes = self.sources["eval"].sizes.sizes
         sizes[TRAIN] = min(sizes[TRAIN], math.ceil(self._run.step_size(work.ranks) / work.ranks))
         self._score([*work.of(self._run.eval_split), *work.of(COMPOSITIONAL)])
 
     def learn(self, tasks: Sequence[str]) -> None:
         """Learns and scores the tasks that the model has just added."""
-        model, work = self._model, self._work
+        method, work = self._model.method, self._work
         unlabelled = [Sample(r, part.images[r.image]) for part in work.of(UNLABELLED) for r in part.records]
-        current = _RehearsedTask(" + ".join(tasks), work.of("train", tasks), unlabelled, model, self.sources)
+        current = _RehearsedTask(" + ".join(tasks), work.of("train", tasks), unlabelled, self._model, self.sources)
         current.rehearsal = self
         with self._hook():
-            records = model.method.begin_task(current)
+            records = method.begin_task(current)
         self._train(current, records, work.steps(tasks, records))
         with self._hook():
-            model.method.end_task(current)
-        is_final = promises_final_experts(model.method)
-        self._score(work.of(self._run.eval_split, tasks if is_final else model.method.tasks))
+            method.end_task(current)
+        self._score(work.of(self._run.eval_split, tasks if promises_final_experts(method) else method.tasks))
 
     def finish(self) -> None:
         """The finished model's measurements, and the image encoder's work."""
-        tests, compositional = self._work.of(self._run.eval_split), self._work.of(COMPOSITIONAL)
-        self._score(compositional + tests * self._run.shuffled_control)
-        if self._run.score_experts and self._model.method.has_experts:
-            experts, known = len(self._model.method.tasks), promises_final_experts(self._model.method)
-            self._score(tests, experts - known, expert=0)
-            self._score(compositional, experts, expert=0)
-        for key, source in {id(source): source for source in self.sources.values()}.items():
-            seconds, images = self._encoding[key]
+        method, tests, composed = self._model.method, self._work.of(self._run.eval_split), self._work.of(COMPOSITIONAL)
+        self._score(composed + tests * self._run.shuffled_control)
+        if self._run.score_experts and method.has_experts:
+            self._score(tests, len(method.tasks) - promises_final_experts(method), expert=0)
+            self._score(composed, len(method.tasks), expert=0)
+        for source, seconds in self._encoding.items():
             once = self._cached if source.caches else 0.0
-            count = once * len(self._work.images) + (1 - once) * self._uses[key]
-            self.seconds["images"] += seconds / max(1, images) * count / self._work.ranks
+            images = once * len(self._work.images) + (1 - once) * self._uses[source]
+            self.seconds["images"] += seconds * images / self._work.ranks
 
     def sampled_map(
         self,
@@ -94,24 +102,47 @@ class Rehearsal:
         images: Images,
         records: Sequence[Record],
         phase: str,
-        times: float = 1,
+        times: int = 1,
     ) -> list[T]:
-        """What the first batches give, repeated for the others."""
-        source, results = self.sources["eval"], list[T]()
+        """What a few batches give, repeated for the others."""
+        source, results, tried = self.sources["eval"], list[T](), list[Record]()
 
         def run(batch: Batch) -> None:
             with torch.no_grad(), source.sizes.advising(EVAL):
                 results.extend(function(batch))
+            tried.extend(batch.records)
 
         if source.sizes.is_auto(EVAL):
-            source.map(function, images, records[: source.sizes[EVAL]], phase)  # finds the size
-        batches = chunks(records, source.sizes[EVAL])
-        done = self._trial(
-            source, images, random.Random(0).sample(batches, len(batches)), run, phase, times * len(records)
-        )
-        return list(islice(cycle(results), math.ceil(len(results) * len(records) / max(1, done))))
+            with self._trying():
+                source.map(function, images, records[: source.sizes[EVAL]], phase)  # finds the size
+        self.trial(source, images, chunks(records, source.sizes[EVAL]), run, phase, times)
+        return list(islice(cycle(results), math.ceil(len(results) * len(records) / max(1, len(tried)))))
 
-    def _score(self, parts: Sequence[Part], times: float = 1, expert: int | None = None) -> None:
+    def trial(
+        self,
+        source: BatchSource,
+        images: Images,
+        batches: Sequence[Sequence[Record]],
+        work: Callable[[Batch], object],
+        phase: str,
+        times: int = 1,
+    ) -> None:
+        """Adds to the phase what all these batches will take, so many times."""
+
+        def prepared(records: Sequence[Record]) -> tuple[int, Callable[[], object]]:
+            batch = source.fetch(samples := [Sample(record, images[record.image]) for record in records])
+            waits_for_cache = source.caches and not self._run.num_workers
+            return len(records), lambda: work(source.fetch(samples) if waits_for_cache else batch)
+
+        if not batches:
+            return
+        full = batches[:-1] or batches
+        with self._trying():
+            each = _seconds_each(map(prepared, random.Random(0).sample(full, min(len(full), TRIAL_BATCHES))))
+        self.seconds[phase] += each * times * sum(map(len, batches)) / self._work.ranks
+        self._uses[source] += times * len(batches) * fmean(len({r.image for r in batch}) for batch in batches)
+
+    def _score(self, parts: Sequence[Part], times: int = 1, expert: int | None = None) -> None:
         for part in parts:
             places = batching_order(part.records, self._model.backbone.shares_images)
             records = [part.records[row] for row in sorted(range(len(places)), key=places.__getitem__)]
@@ -121,7 +152,7 @@ class Rehearsal:
         model, source = self._model.train(), self.sources["train"]
         fit_batch_size(model, task, source.sizes, records)
         optimizer = build_optimizer(model, self._run)
-        objective, taken = Objective(model, optimizer), iter(range(1, MOST_BATCHES + 1))
+        objective, numbers = Objective(model, optimizer), count(1)
 
         def step(batch: Batch) -> None:
             notes = []
@@ -131,73 +162,32 @@ class Rehearsal:
                 optimizer.step()
                 optimizer.zero_grad()
             with torch.no_grad():
-                model.method.after_step(Step(batch.records, notes, next(taken), max(steps, MOST_BATCHES)))
+                model.method.after_step(Step(batch.records, notes, next(numbers), max(steps, TRIAL_BATCHES)))
 
         batches = chunks(random.Random(0).sample(records, len(records)), source.sizes[TRAIN])
-        self._trial(source, task.images, batches, step, "training", self._run.max_epoch * len(records))
+        self.trial(source, task.images, batches, step, "training", self._run.max_epoch)
         self.steps += steps
         model.eval()
 
-    def _trial(
-        self,
-        source: BatchSource,
-        images: Images,
-        batches: Sequence[Sequence[Record]],
-        work: Callable[[Batch], None],
-        phase: str,
-        total: float,
-    ) -> int:
-        """Adds to the phase what `total` records will take. Returns how many were tried."""
-        began, rates, done = _now(), list[float](), 0
-        for records in batches[:MOST_BATCHES]:
-            samples = [Sample(record, images[record.image]) for record in records]
-            loading, batch = self._load(source, samples)
-            started = _now()
-            work(batch)
-            rates.append((_now() - started + loading) / len(records))
-            done += len(records)
-            if sum(rates) / len(rates) * done > SECONDS_PER_TRIAL * (3 if len(rates) == 1 else 1):
-                break  # a first batch also warms the device up, so it stands alone only if it is long
-        if rates:
-            self.seconds[phase] += median(rates[1:] or rates) * total / self._work.ranks
-            self._uses[id(source)] += total * len({record.image for record in batches[0]}) / len(batches[0])
-        self._spent += _now() - began
-        return done
+    def _time_encoding(self, source: BatchSource) -> float:
+        """Seconds to decode and encode an image that is not in the cache."""
+        size, images = ENCODED_AT_ONCE if self._model.device.type == "cuda" else 2, list(self._work.images.values())
+        images = random.Random(0).sample(images, min(len(images), size * TRIAL_BATCHES))
+        samples = [Sample(Record(image.sha256, image.name, "", (), ""), image) for image in images]
+        return _seconds_each((len(part), partial(source.fetch, part)) for part in chunks(samples, size))
 
-    def _load(self, source: BatchSource, samples: Sequence[Sample]) -> tuple[float, Batch]:
-        """Notes the time that new images take. Returns that of reading the batch from the cache."""
-        keys = {(id(source), sample.image.sha256) for sample in samples}
-        started, batch, encoded = _now(), source.fetch(samples), _now()
-        seconds, count = self._encoding[id(source)]
-        if new := keys - self._seen if source.caches else keys:
-            self._encoding[id(source)] = (seconds + encoded - started, count + len(new))
-        self._seen |= keys
-        if not source.caches or self._run.num_workers:
-            return 0.0, batch
-        batch = source.fetch(samples)
-        return _now() - encoded, batch
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        started = _now()
+        yield
+        self._in_trials += _now() - started
 
     @contextmanager
     def _hook(self) -> Iterator[None]:
         """What a hook does outside its passes, such as fitting a router, runs in full."""
-        started = _now() - self._spent
+        started = _now() - self._in_trials
         yield
-        self.seconds["methods"] += _now() - self._spent - started
-
-    def sampled_gradient(
-        self, measure: Callable[[Sequence[Record]], Tensor], task: CurrentTask, records: Sequence[Record]
-    ) -> Tensor:
-        found: list[Tensor] = []
-        batches = chunks(records, 1)
-        self._trial(
-            self.sources["eval"],
-            task.images,
-            batches,
-            lambda b: found.append(measure(b.records)),
-            "methods",
-            len(records),
-        )
-        return found[0]
+        self.seconds["methods"] += _now() - self._in_trials - started
 
 
 class _RehearsedTask(CurrentTask):
@@ -207,5 +197,10 @@ class _RehearsedTask(CurrentTask):
         return self.rehearsal.sampled_map(self._model.autocast()(function), self.images, records, "methods")
 
     def mean_gradient(self, objective: Any, parameters: Any, records: Sequence[Record], measure: Any) -> Tensor:
-        whole = super().mean_gradient
-        return self.rehearsal.sampled_gradient(lambda few: whole(objective, parameters, few, measure), self, records)
+        found, whole = list[Tensor](), super().mean_gradient
+
+        def run(batch: Batch) -> None:
+            found.append(whole(objective, parameters, batch.records, measure))
+
+        self.rehearsal.trial(self._sources["eval"], self.images, chunks(records, 1), run, "methods")
+        return found[0]

@@ -16,7 +16,6 @@ datasets:
 run:
   output_dir: output/scenes/blip2_tiny
   cpu_fallback: true
-  cpu_fallback: true
   shuffled_control: true
   score_experts: true
   precision: fp32

@@ -127,7 +127,7 @@ def test_ranks_agree_on_the_smaller_size(tmp_path):
         *ONE_TASK,
         f"model.method_file={CHECKOUT}/tests/runners/small_gpu.py",
         "model.method.name=cramped",
-        "datasets.scenes.test_scenes=70",
+        "datasets.scenes.test_scenes=66",
     )
     assert stored_sizes(tmp_path) == {TRAIN: 3, EVAL: 2} and results(tmp_path)["complete"]
 
