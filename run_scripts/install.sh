@@ -44,20 +44,24 @@ needs_cuda_12() {
     report=$(nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null) || return 1
     grep -qE '^([1-6]\.|7\.[0-4])' <<<"$report"
 }
-# Prints the environment's PyTorch, if that can compute on a GPU.
-working_torch() {
-    "$venv/bin/python" -c 'import torch; torch.ones(1).cuda().add(1).item(); print(f"torch=={torch.__version__}")' \
-        2>/dev/null | sed 's/+.*//' | grep .
-}
 
-torch=${TORCH:-}
-if [[ -z $torch ]] && nvidia-smi >/dev/null 2>&1; then
-    torch=$(working_torch) || { needs_cuda_12 && torch=torch==2.10.0; } || torch=
+# Such as "2.10.0 12.8": the environment's PyTorch, and the CUDA that it is built for. Importing it would take seconds.
+read -r installed built_for < <("$venv/bin/python" -c '
+import importlib.util, runpy
+about = runpy.run_path(importlib.util.find_spec("torch").submodule_search_locations[0] + "/version.py")
+print(about["__version__"].partition("+")[0], about["cuda"])' 2>/dev/null) || true
+
+if [[ -n ${TORCH:-} ]]; then
+    torch=$TORCH
+elif [[ ${built_for:-} == 12.* ]]; then  # someone chose it, perhaps for a compute node that cannot be asked from here
+    torch=torch==$installed
+elif needs_cuda_12; then
+    torch=torch==2.10.0
+else
+    torch=
 fi
-[[ -n $torch || ! -f $venv/torch ]] || torch=$(<"$venv/torch")  # a login node has no GPU to ask, so a choice is kept
 if [[ -f $venv/installed && $(<"$venv/installed") == "$wanted" ]]; then
-    [[ -z $torch || $("$venv/bin/python" -m pip list --format=freeze 2>/dev/null) == *$'\n'"$torch"[+$'\n']* ]] && exit 0
-    [[ -f $venv/torch && $(<"$venv/torch") == "$torch" ]] && exit 0
+    [[ -z $torch || $torch == "torch==${installed:-}" ]] && exit 0
 fi
 
 echo "Installing into $venv${torch:+ with $torch}: about 7 GB and a few minutes the first time." >&2
@@ -66,5 +70,4 @@ if [[ -n $torch ]]; then  # it brings its own versions of these
     pins=$venv/constraints.txt
 fi
 "$venv/bin/python" -m pip install --quiet --constraint "$pins" ${torch:+"$torch"} --editable '.[test,lint]'
-[[ -z $torch ]] || echo "$torch" >"$venv/torch"
 echo "$wanted" >"$venv/installed"

@@ -100,17 +100,19 @@ def test_the_slurm_script_requeues_only_when_time_is_up_and_the_run_has_saved(tm
 
 
 @pytest.mark.parametrize(
-    ("cuda", "capability", "working", "chosen"),
+    ("cuda", "capability", "present", "chosen"),
     [
         ("13.0", "9.0", "", None),
         ("12.4", "8.0", "", "torch==2.10.0"),
         ("13.0", "7.0", "", "torch==2.10.0"),
-        ("12.4", "8.0", "torch==2.12.0+cu126", "torch==2.12.0"),
+        ("12.4", "8.0", "2.14.1 13.0", "torch==2.10.0"),
+        ("13.0", "8.0", "2.12.0 12.6", "torch==2.12.0"),
     ],
 )
-def test_the_installer_keeps_or_chooses_a_torch_that_fits_the_gpu(tmp_path, cuda, capability, working, chosen):
+def test_the_installer_keeps_or_chooses_a_torch_that_fits_the_gpu(tmp_path, cuda, capability, present, chosen):
     (tmp_path / "bin").mkdir()
-    python = f"""case "$*" in *version_info*) echo 3.13;; *"import torch"*) echo {working}; test -n "{working}";;
+    (tmp_path / "torch").write_text(f"{present}\n")
+    python = f"""case "$*" in *version_info*) echo 3.13;; *runpy*) cat {tmp_path}/torch;;
         *"pip install"*) printf "%s\\n" "$@" >> {tmp_path}/asked;; esac"""
     smi = f"case $1 in --query*) echo {capability};; *) echo 'CUDA Version: {cuda}';; esac"
     for name, body in {"python": python, "pip": "", "nvidia-smi": smi}.items():
@@ -119,6 +121,7 @@ def test_the_installer_keeps_or_chooses_a_torch_that_fits_the_gpu(tmp_path, cuda
     env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "VENV": str(tmp_path)}
     for _ in range(2):
         subprocess.run(["bash", CHECKOUT / "run_scripts/install.sh"], env=env, check=True, capture_output=True)
+        (tmp_path / "torch").write_text(f"{chosen[7:]} 12.8\n" if chosen else "2.14.1 13.0\n")
     asked = (tmp_path / "asked").read_text().split()
     assert [word for word in asked if word.startswith("torch")] == ([chosen] if chosen else [])
     pins = (CHECKOUT / asked[asked.index("--constraint") + 1]).read_text()

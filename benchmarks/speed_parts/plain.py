@@ -105,7 +105,7 @@ class Plain:
         optimizer = torch.optim.AdamW(parameters, self.run.init_lr, weight_decay=self.run.weight_decay, fused=True)
         for _ in range(self.run.max_epoch):
             shuffled = [records[index] for index in torch.randperm(len(records))]
-            for pixels, batch in self.load(chunks(shuffled, self.run.batch_size_train)):
+            for pixels, batch in self.load(chunks(shuffled, int(self.run.batch_size_train))):
                 for loss in self.losses(expert, pixels, batch):
                     loss.backward()
                 optimizer.step()
@@ -115,7 +115,7 @@ class Plain:
     @torch.no_grad()
     def fuse(self, new: int, old: int, real: Sequence[Record]) -> list[Record]:
         prompts = [VQG_PROMPT.format(task=self.tasks[old], answers=answer) for answer in self.handover.drawn[new, old]]
-        size, written = self.run.batch_size_eval, []
+        size, written = int(self.run.batch_size_eval), []
         for (pixels, _), asked in zip(self.load(chunks(real, size)), chunks(prompts, size), strict=True):
             written += self.write_questions(vqg(old), pixels, asked)
         candidates, _ = well_formed([record.image for record in real], written)
@@ -166,7 +166,7 @@ class Plain:
             (expert, batch)
             for expert in dict.fromkeys(routes)
             for batch in chunks(
-                [r for r, to in zip(records, routes, strict=True) if to == expert], self.run.batch_size_eval
+                [r for r, to in zip(records, routes, strict=True) if to == expert], int(self.run.batch_size_eval)
             )
         ]
         for (expert, _), (pixels, batch) in zip(plan, self.load([batch for _, batch in plan]), strict=True):

@@ -73,7 +73,7 @@ class _Plain:
 
     def answer(self, rows: list[Row]) -> dict[str, str]:
         self.model.eval()
-        rows, answers = sorted(rows, key=lambda row: len(row["question"])), {}
+        rows, answers = sorted(rows, key=lambda row: len(row["question"])), dict[str, str]()
         for start in range(0, len(rows), workload.EVAL_BATCH_SIZE):
             batch = rows[start : start + workload.EVAL_BATCH_SIZE]
             inputs = self.inputs(batch, with_answers=False).to(self.work.device)

@@ -1,7 +1,7 @@
 """Which of a backbone's weights are not on this machine yet, and fetching them without building the model."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -53,10 +53,10 @@ def _holds(folder: Path, name: str) -> bool:
     return (folder / name).exists()
 
 
-def downloads(sources: Iterable[tuple[str, str]], random_weights: bool) -> list[Download]:
-    """From a backbone's `weight_sources`, less what is a file or folder."""
+def downloads(sources: Mapping[str, str], random_weights: bool) -> list[Download]:
+    """From `weight_sources`, less what is a file or folder."""
     remote: dict[str, bool] = {}
-    for key, source in sources:
+    for key, source in sources.items():
         if not os.path.exists(locate(source)):
             remote[source] = remote.get(source, False) or not (random_weights or key == "tokenizer")
     return [Download(*item) for item in remote.items()]

@@ -45,10 +45,11 @@ class Benchmark:
 
     @property
     def checksums(self) -> Checksums:
-        return {
-            split: {task: shards.manifest["content_sha256"] for task, shards in by_task.items()}
-            for split, by_task in self.splits.items()
-        }
+        return checksums_of(self.splits)
+
+
+def checksums_of(splits: Mapping[str, Mapping[str, ShardSet]]) -> Checksums:
+    return {split: {task: one.manifest["content_sha256"] for task, one in of.items()} for split, of in splits.items()}
 
 
 class ContinualBuilder(ABC):
@@ -115,7 +116,7 @@ class ContinualBuilder(ABC):
         return user_path(name)
 
     def watch(self, path: Path) -> Path:
-        """Call it before reading or looking for any file but an image: the records are read anew when it changes."""
+        """Call it before reading or seeking a file that is in no shard: the records are read anew when it changes."""
         self.sources.setdefault(str(path.absolute()), stamp_at(path))
         return path
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -17,13 +18,22 @@ FORMAT_VERSION = 1
 
 
 def _stamp(status: os.stat_result) -> str:
-    """A copy can keep a file's time of modification, but not the time at which its entry changed."""
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    """A copy can keep a file's time of modification, but not the time at which its entry changed.
+
+    Where times are whole seconds, a file that has just changed may change again unseen, so its stamp equals no other.
+    """
+    is_unsettled = status.st_ctime_ns % 10**9 == 0 and abs(time.time() - status.st_ctime) < 3
+    changed = time.time_ns() if is_unsettled else status.st_ctime_ns
+    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {changed}"
 
 
 def stamp_at(path: Path) -> str:
     """Of a folder, only that it is there."""
-    return _stamp(path.stat()) if path.is_file() else str(path.exists())
+    try:
+        status = path.stat()
+    except (OSError, ValueError):
+        return "absent"
+    return _stamp(status) if S_ISREG(status.st_mode) else "present"
 
 
 class FileChecksums:

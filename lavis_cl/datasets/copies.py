@@ -14,14 +14,21 @@ from lavis_cl.datasets.records import Record
 _Suspects = tuple[list[str], list[str]]  # the paths of trained and of held-out images that are alike so far
 
 
-def count_leaks(trained: Sequence[Record], held_out: Sequence[Record], images: ImageFolder) -> int:
-    """Compares the questions, then the files' sizes, then a small piece, so that few files are read whole."""
+def count_leaks(
+    trained: Sequence[Record], held_out: Sequence[Record], images: ImageFolder, watch: Callable[[Path], object]
+) -> int:
+    """Compares the questions, then the files' sizes, then a small piece, so that few files are read whole.
+
+    `watch` is told of each file that is compared.
+    """
     by_question: dict[str, _Suspects] = {record.question.casefold(): ([], []) for record in held_out}
     for side, records in enumerate((trained, held_out)):
         for record in records:
             if suspects := by_question.get(record.question.casefold()):
                 suspects[side].append(abspath(images.path(record.image)))
     groups = [group for group in by_question.values() if group[0]]
+    for path in {path for first, second in groups if len({*first, *second}) > 1 for path in (*first, *second)}:
+        watch(Path(path))
     for measure in (_size, _middle, _digest):
         mark = cache(_or_path(measure))
         groups = [part for group in groups for part in _split(group, mark)]

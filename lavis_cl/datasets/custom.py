@@ -56,8 +56,7 @@ class CustomBuilder(FolderBuilder):
     def select(self, eval_split: str = "test") -> Selection:
         if eval_split == "val" and self._val_fault:
             raise self._val_fault
-        if self._count_leaks():
-            self.warn(self.describe()["note"])
+        self._count_leaks()
         return super().select(eval_split)
 
     def reading(self) -> list[Any]:
@@ -65,7 +64,9 @@ class CustomBuilder(FolderBuilder):
 
     def _count_leaks(self) -> int:
         if self._leaks is None:
-            self._leaks = count_leaks(self._of("train"), self._of("val", "test"), self.images)
+            self._leaks = count_leaks(self._of("train"), self._of("val", "test"), self.images, self.watch)
+            if self._leaks:
+                self.warn(self.describe()["note"])
         return self._leaks
 
     def read_as_first_release(self) -> None:
@@ -96,7 +97,7 @@ class CustomBuilder(FolderBuilder):
         if info.held_out:
             held = [record for record in self._of("train") if is_held_out(record.image, self.held_out)]
             kept = [record for record in self._of("train") if not is_held_out(record.image, self.held_out)]
-            if leaks := count_leaks(kept, held, self.images):
+            if leaks := count_leaks(kept, held, self.images, self.watch):
                 self.warn(note := f"{leaks} validation questions also occur in train, with a copy of their image.")
                 return info.model_copy(update={"note": f"{info.note} {note}"})
         return info

@@ -14,14 +14,14 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from lavis_cl.datasets.base import Benchmark, ContinualBuilder
+from lavis_cl.datasets.base import Benchmark, ContinualBuilder, checksums_of
 from lavis_cl.datasets.checksums import FileChecksums, stamp_at
 from lavis_cl.datasets.selection import Counts
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError
 from lavis_cl.ranks import from_first_rank
 from lavis_cl.storage.files import parse_stored, read_checksummed, write_checksummed
-from lavis_cl.storage.results import BenchmarkInfo
+from lavis_cl.storage.results import BenchmarkInfo, Checksums
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
@@ -57,10 +57,19 @@ def open_benchmark(
 
 def open_shards(cache_dir: Path, build: Callable[[], tuple[Folders, T]]) -> tuple[dict[str, dict[str, ShardSet]], T]:
     """The first rank builds. Another builds too only if it lacks those folders, as on a node with its own cache."""
-    folders, other = from_first_rank(build)
-    if not _exist(cache_dir, folders):
+
+    def opened(folders: Folders) -> dict[str, dict[str, ShardSet]]:
+        return {split: {task: ShardSet(cache_dir / name) for task, name in of.items()} for split, of in folders.items()}
+
+    def build_first() -> tuple[Folders, T, Checksums]:
         folders, other = build()
-    return {s: {task: ShardSet(cache_dir / name) for task, name in of.items()} for s, of in folders.items()}, other
+        return folders, other, checksums_of(opened(folders))
+
+    folders, other, checksums = from_first_rank(build_first)
+    splits = opened(folders if _exist(cache_dir, folders) else build()[0])
+    if checksums_of(splits) != checksums:
+        raise UserError("this rank's copy of the data differs from the first rank's")
+    return splits, other
 
 
 def folders_of(splits: dict[str, dict[str, ShardSet]], cache_dir: Path) -> Folders:

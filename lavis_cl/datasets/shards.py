@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
-from mmap import ACCESS_READ, mmap
+from mmap import ACCESS_READ, MADV_RANDOM, mmap
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -166,6 +166,7 @@ class ShardSet(Dataset[Record]):
             try:
                 places = map(int, (index[number] if index else _places(shard)).split())
                 with shard.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as tar:
+                    tar.madvise(MADV_RANDOM)  # or reading ahead would bring in the images too
                     for offset, size, start, length in zip(places, places, places, places, strict=True):
                         content.update(description := tar[start : start + length])
                         sample = json.loads(description)

@@ -205,6 +205,11 @@ class Method(nn.Module, ABC):
     def restore_state(self, state: dict[str, Any]) -> None:
         """The inverse of `export_state`."""
 
+    @classmethod
+    def weight_sources(cls, settings: Any) -> dict[str, str]:
+        """The hub names or URLs of any models that it loads itself, by key, so that `prepare` can fetch them."""
+        return {}
+
     def kept(self) -> Kept:
         return Kept(statistics=sum(buffer.nbytes for buffer in self.buffers()))
 

@@ -116,6 +116,10 @@ class GaB(Vanilla):
             _, index, key = name.split("/")
             self.labellers[int(index)].tensors[key] = tensor
 
+    @classmethod
+    def weight_sources(cls, settings: Any) -> dict[str, str]:
+        return {"embedder": settings.embedder} if settings.embedder else {}
+
     def kept(self) -> Kept:
         return Kept(statistics=sum(tensor.nbytes for one in self.labellers for tensor in one.tensors.values()))
 

@@ -3,8 +3,10 @@
 import logging
 import os
 import re
+import shlex
 import shutil
 import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -78,9 +80,7 @@ def _driver_report() -> str | None:
 
 
 def _mend(package: str) -> str:
-    return (
-        f"run `pip install --force-reinstall {package} torchvision`, or `TORCH={package} bash run_scripts/install.sh`"
-    )
+    return f"run `{shlex.quote(sys.executable)} -m pip install --upgrade {package} torchvision`"
 
 
 def _sees_no_gpu(report: str) -> str:
@@ -90,7 +90,8 @@ def _sees_no_gpu(report: str) -> str:
         return f"{start}, as it is built without CUDA; {_mend(TORCH_FOR_CUDA_12)}"
     driver = re.search(r"CUDA Version: *((\d+)\.\d+)", report)
     if driver and int(driver[2]) < int(built.partition(".")[0]):
-        return f"{start}: it is built for CUDA {built}, and the driver has {driver[1]}; {_mend(TORCH_FOR_CUDA_12)}"
+        advice = _mend(TORCH_FOR_CUDA_12) if int(driver[2]) == 12 else "have the driver updated"
+        return f"{start}: it is built for CUDA {built}, and the driver has {driver[1]}; {advice}"
     return (
         f"{start}. Check that the job was given one, and that CUDA_VISIBLE_DEVICES names it. If the driver is older "
         f"than CUDA {built}, {_mend(TORCH_FOR_CUDA_12)}"
@@ -105,7 +106,8 @@ def _lacks_kernels(device: torch.device) -> str:
     if not built or any(v <= (major, minor) and (kind == "compute" or v[0] == major) for kind, v in built):
         return ""
     package = TORCH_FOR_CUDA_12 if (major, minor) < max(version for _, version in built) else "torch"
+    advice = _mend(package) if major >= 7 else "it is too old for current releases"
     return (
         f"PyTorch {torch.__version__} has no kernels for the {device_name(device)} (compute capability "
-        f"{major}.{minor}); {_mend(package)}"
+        f"{major}.{minor}); {advice}"
     )

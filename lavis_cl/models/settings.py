@@ -46,7 +46,8 @@ class ModelSettings:
 
     @property
     def downloads(self) -> list[Download]:
-        return downloads(self.weight_sources.items(), getattr(self.backbone, "random_weights", False))
+        of_backbone = downloads(self.weight_sources, getattr(self.backbone, "random_weights", False))
+        return of_backbone + downloads(self.method_class.weight_sources(self.method), random_weights=False)
 
     @property
     def roles(self) -> dict[str, Role]:

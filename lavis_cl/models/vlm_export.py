@@ -35,7 +35,7 @@ def export_vlm(
         raise UserError("no stock model has this run's random weights; add --merge to write them too")
     source, precision = locate(settings.pretrained), trained.precision if trained else "float32"
     source = str(Path(source).absolute()) if Path(source).exists() else source
-    inference = inference_settings(checkpoint, choice) | {"base_model": source}
+    inference: dict[str, Any] = inference_settings(checkpoint, choice) | {"base_model": source}
     inference["precision"] = "float32" if merge else precision
     inference["prompt"] = choice.prompt if choice.writes else settings.whole_prompt
     # The base model's own generation settings, such as Qwen-VL's penalty on repeats, played no part in the run.

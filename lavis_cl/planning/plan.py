@@ -106,7 +106,6 @@ def _model_for_sizes(experiment: Experiment, has_weights: bool) -> ContinualMode
 
 def _timing(rehearsal: Rehearsal, device: torch.device, start_up: float) -> Timing:
     rehearsal.finish()
-    on_host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    peak = torch.cuda.max_memory_allocated(device) if device.type == "cuda" else on_host
-    seconds = {"start": start_up} | rehearsal.seconds
-    return Timing(device_name(device), seconds, rehearsal.steps, rehearsal.sources["eval"].sizes.sizes, peak / 1e9)
+    sizes, seconds = rehearsal.sources["eval"].sizes, {"start": start_up} | rehearsal.seconds
+    peak = sizes.peak_gpu_gb or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    return Timing(device_name(device), seconds, rehearsal.steps, sizes.sizes, peak)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from lavis_cl.config.roles import ADAPTERS, BINDING, FREE, SCORING, TRAINING, Role, role_of
 from lavis_cl.config.settings import flattened
+from lavis_cl.storage.first_release import UNSTATED
 from lavis_cl.storage.results import TrainingRecord
 from lavis_cl.storage.stored_run import StoredRun
 
@@ -97,7 +98,7 @@ class Entry(StoredRun):
 
     def _settings(self, config: Mapping[str, Any], *roles: Role) -> dict[str, Any]:
         """Those with one of these roles. The method's are left out, since methods are always rows."""
-        flat = flattened(config).items()
+        flat = (item for item in flattened(config).items() if item not in UNSTATED)
         return {k: v for k, v in flat if role_of(k, self.results.roles) in roles and "model.method." not in k}
 
     @property

@@ -32,7 +32,7 @@ class BatchSizes:
         store: Callable[[dict[str, int]], None] = lambda sizes: None,
     ) -> None:
         """`limits` are from an earlier attempt at the run. `store` is told of every change."""
-        self._run, self._device, self._store = run, device, store
+        self._run, self._device, self._store, self._peak_gb = run, device, store, 0.0
         largest = {TRAIN: math.ceil((run.global_batch_size or 1) / get_world_size()), EVAL: LARGEST_EVAL[device.type]}
         asked = {key: largest[key] if self.is_auto(key) else getattr(run, key) for key in largest}
         self.sizes = {key: min(size, (limits or {}).get(key, size)) for key, size in asked.items()}
@@ -40,15 +40,25 @@ class BatchSizes:
     def __getitem__(self, key: str) -> int:
         return self.sizes[key]
 
+    @property
+    def peak_gpu_gb(self) -> float:
+        """So far, without the trials."""
+        now = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else 0
+        return max(self._peak_gb, round(now / 1e9, 2))
+
     def is_auto(self, key: str) -> bool:
         return getattr(self._run, key) == AUTO
 
     def largest_fitting(self, key: str, trial: Callable[[int], object], most: int) -> int:
         """On this rank: the largest size up to `most` with which `trial` does not run out of memory."""
+        if key == TRAIN:  # in scoring, a batch has just filled the device and failed
+            self._peak_gb = self.peak_gpu_gb
         low, high, size = 0, most + 1, most
         while low + 1 < high:
             low, high = (size, high) if self._fits(trial, size) else (low, size)
             size = (low + high) // 2
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self._device)
         if not low:
             raise UserError(_too_large(key, 1))
         return low

@@ -7,8 +7,6 @@ from contextlib import closing
 from statistics import fmean
 from typing import Any
 
-import torch
-
 from lavis_cl.backbones.base import Generation
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import Record
@@ -203,10 +201,8 @@ class ContinualRunner:
                 "trainable_parameters": trained.trainable_parameters + current.fitted_parameters,
                 "router_parameters": current.fitted_parameters,
                 "seconds": round(time.monotonic() - started, 1),
-                "device_name": device_name(device := self.model.device),
-                "peak_gpu_gb": round(torch.cuda.max_memory_allocated(device) / 1e9, 2)
-                if device.type == "cuda"
-                else 0.0,
+                "device_name": device_name(self.model.device),
+                "peak_gpu_gb": self.sources["train"].sizes.peak_gpu_gb,
                 "kept_bytes": self.model.kept_bytes(),
             }
             self._logs.append(log := trained.model_copy(update=figures).with_report(report))

@@ -76,8 +76,8 @@ def fit_batch_size(model: ContinualModel, task: TaskData, sizes: BatchSizes, rec
     if not sizes.is_auto(TRAIN):
         return
     by_question = heapq.nlargest(sizes[TRAIN], records, key=lambda r: (not r.generated, len(r.question)))
-    by_answer = heapq.nlargest(sizes[TRAIN], records, key=lambda r: max(map(len, r.answers), default=0))
-    longest = [record for pair in zip(by_question, by_answer, strict=True) for record in pair]
+    by_answer = heapq.nlargest(sizes[TRAIN], records, key=lambda r: len(r.target))
+    longest = [listed[row] for row in range(len(by_answer)) for listed in (by_question, by_answer)]
 
     def trial(size: int) -> None:
         batch = task.load([task.sample(record) for record in longest[: min(size, len(records))]])

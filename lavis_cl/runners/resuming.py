@@ -63,10 +63,15 @@ def restore_latest(model: ContinualModel, folder: StoredRun, run: RunSettings) -
 
 
 def take_smaller_batches(experiment: Experiment, stored: Results) -> None:
-    """Batch sizes below the stored run's become limits. The settings stay that run's, and so does a step's size."""
+    """Batch sizes below the stored run's become limits. The settings stay that run's, and so does a step's size.
+
+    A finished run takes only the sizes that it ended with: any others ask for a run that it was not.
+    """
+    used = RunFolder(experiment.output_dir).read_batch_sizes(stored.run_id)
     run, then = experiment.run, with_defaults(RunSettings, stored.config["run"])
     for key in (TRAIN, EVAL):
-        if isinstance(size := getattr(run, key), int) and (then[key] == AUTO or size < then[key]):
+        is_smaller = isinstance(size := getattr(run, key), int) and (then[key] == AUTO or size < then[key])
+        if is_smaller and (not stored.complete or size == used.get(key)):
             if (
                 key == TRAIN
                 and then[key] != AUTO
@@ -82,8 +87,11 @@ def batch_sizes(experiment: Experiment, device: torch.device, folder: RunFolder,
     run, store = experiment.run, partial(folder.write_batch_sizes, run_id)
     before = BatchSizes(run, device, gather(folder.read_batch_sizes(run_id))[0]).sizes
     sizes = BatchSizes(run, device, {k: min(n, experiment.batch_limits.get(k, n)) for k, n in before.items()}, store)
-    for key in (key for key in before if sizes[key] < before[key]):
-        logger.warning("run.%s was %d, and is now %d. The run is no longer bit-exact.", key, before[key], sizes[key])
-    if sizes.sizes != before or sizes.is_auto(TRAIN) or sizes.is_auto(EVAL):
+    for key in [key for key in before if sizes[key] < before[key]]:
+        logger.warning(
+            "run.%s was %d, and is now %d. A step keeps its %d samples, but the run is no longer bit-exact.",
+            *(key, before[key], sizes[key], run.step_size(get_world_size())),
+        )
+    if experiment.batch_limits or sizes.is_auto(TRAIN) or sizes.is_auto(EVAL):
         store(sizes.sizes)
     return sizes

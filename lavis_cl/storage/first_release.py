@@ -1,4 +1,4 @@
-"""What version 0.1 knew of its own runs and did not store. This describes a past release, and so never changes."""
+"""What version 0.1 knew of its own runs and did not store. These are facts about a past release."""
 
 from typing import Any
 
@@ -17,6 +17,8 @@ _ROLES = {
     """,
 }
 _PLACES = "root images cache_dir images_per_shard train_file test_file compositional_file compositional_images"
+# It had no key for these, and always ran so.
+UNSTATED = [("model.qformer_fp32", False), ("model.summary", "input")]
 _PRESETS = {"dual_moe_plus": "dual_moe"}
 
 

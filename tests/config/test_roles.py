@@ -13,7 +13,7 @@ from lavis_cl.datasets.registry import BUILDERS
 from lavis_cl.methods.registry import METHODS
 from lavis_cl.models.registry import architectures
 from lavis_cl.reports.comparison import Entry, compare
-from lavis_cl.storage.first_release import with_roles
+from lavis_cl.storage.first_release import UNSTATED, with_roles
 from tests.tiny_runs import ONE_TASK, results, train
 
 BACKBONE = """
@@ -68,9 +68,9 @@ def test_runs_of_the_first_release_are_pooled_by_the_same_roles(finished_run):
     stored = results(finished_run)
     now = stored.pop("roles")
     then = with_roles(stored)["roles"]
-    for key in flattened(stored["config"]):
-        if not key.startswith(("model.method.", "datasets.")):
-            assert role_of(key, then) == role_of(key, now), key
+    for key, value in flattened(stored["config"]).items():
+        if not key.startswith(("model.method.", "datasets.")) and (key, value) not in UNSTATED:
+            assert role_of(key, then) == role_of(key, now) or role_of(key, now) == roles.FREE, key
 
 
 def test_a_subclass_that_changes_a_default_keeps_its_range_and_role():

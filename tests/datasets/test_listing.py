@@ -94,3 +94,25 @@ def test_only_the_first_rank_examines_the_images():
     first, second = prepare.measure(questions=6000)["restart"]
     assert first["questions"] == second["questions"] > 0
     assert 900 < first["calls"] - second["calls"] < 1400  # there are 1,100 images, and some are not used
+
+
+def test_a_copy_among_the_images_of_no_shard_is_noticed(tmp_path):
+    for shade, split in enumerate(("train", "val", "test")):
+        write_photo(tmp_path / f"{split}.jpg", 80 * shade)
+        (tmp_path / f"{split}.csv").write_text(f"image,question,answer,task\n{split}.jpg,Why?,rain,cause\n")
+    assert "also occur" not in open_benchmark(builder("custom", tmp_path), "test").info.note
+    shutil.copy(tmp_path / "train.jpg", tmp_path / "val.jpg")
+    assert "also occur" in open_benchmark(builder("custom", tmp_path), "test").info.note
+
+
+def test_a_node_with_its_own_cache_builds_the_same_shards_or_stops(root):
+    sent = []
+    with patch("lavis_cl.datasets.listing.from_first_rank", lambda work: sent.append(work()) or sent[0]):
+        start(root)
+    with patch("lavis_cl.datasets.listing.from_first_rank", return_value=sent[0]):
+        shutil.rmtree(root.parent / "cache")
+        assert len(start(root)[0].records) == 10
+        shutil.rmtree(root.parent / "cache")
+        write_photo(root / "images/i0.jpg", 250)
+        with pytest.raises(UserError, match="differs from the first rank's"):
+            start(root)

@@ -37,7 +37,7 @@ def driver(tmp_path, monkeypatch):
 
 
 def test_a_driver_that_torch_cannot_use_is_refused_with_the_command_that_mends_it(driver, caplog):
-    with pytest.raises(UserError, match=r"built for CUDA 13.0, and the driver has 12.4; run `pip install .*torch==2"):
+    with pytest.raises(UserError, match=r"built for CUDA 13.0, and the driver has 12.4; run `.*pip install .*torch==2"):
         choose_device("auto")
     assert choose_device("cpu").type == "cpu" and not caplog.text
     assert choose_device("auto", cpu_fallback=True).type == "cpu" and "Running on the CPU" in caplog.text
@@ -60,7 +60,7 @@ def test_nvidia_smi_without_a_driver_means_a_cpu(driver, caplog):
     ("capability", "built", "advice"),
     [
         ((7, 0), "sm_75 sm_80 sm_90 sm_120 compute_120", "torch==2.10.0 torchvision"),
-        ((12, 0), "sm_70 sm_80 sm_90a", "reinstall torch torchvision"),
+        ((12, 0), "sm_70 sm_80 sm_90a", "upgrade torch torchvision"),
         ((8, 9), "sm_75 sm_86 sm_100", None),
         ((12, 0), "sm_80 compute_90", None),
     ],

@@ -101,6 +101,9 @@ def test_a_run_that_is_out_of_memory_resumes_with_smaller_batches_and_the_same_s
     (log,) = resumed["training"]
     assert "no longer bit-exact" in caplog.text and (log["steps"], log["batch_size"]) == (whole["steps"], 4)
     assert log["epoch_losses"] == pytest.approx(whole["epoch_losses"], abs=1e-4)
+    assert train(tmp_path / "run", *options, "run.batch_size_train=4", "run.batch_size_eval=3") == resumed
+    with pytest.raises(UserError, match="other settings"):  # a finished run is no answer to another question
+        train(tmp_path / "whole", *options, "run.batch_size_train=4")
 
 
 @pytest.mark.slow

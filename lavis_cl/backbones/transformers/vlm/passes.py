@@ -58,6 +58,8 @@ def read_whole(language: Any, prefixes: Sequence[Prefix], states: Tensor, mask: 
 class Decoder:
     """For `search`, whose start token stands for the prompt. With `shares`, each image's prefix is read once."""
 
+    _positions: Tensor  # the position ids of each row's latest token
+
     def __init__(self, model: Any, prompts: Prompts, end_ids: Sequence[int], shares: bool) -> None:
         """Any of `end_ids` ends a text, and counts as the first of them."""
         self._model, self._language, self._prompts = model, model.get_decoder(), prompts
@@ -85,7 +87,7 @@ class Decoder:
 
     def _read_prompts(self) -> Tensor:
         states, mask, prefixes = self._prompts.states, self._prompts.mask, self._prompts.prefixes
-        split, first_rows = self._prompts.visual_positions, {}
+        split, first_rows = self._prompts.visual_positions, dict[int, int]()
         source = [first_rows.setdefault(id(prefix), row) for row, prefix in enumerate(prefixes)]
         if self._shares and len(first_rows) < len(source) and states[:, :split].equal(states[source, :split]):
             rows = list(first_rows.values())
