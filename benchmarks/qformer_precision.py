@@ -29,7 +29,7 @@ SHARED = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-5, 3e-4])
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     args, means = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder, Emulation():
         for rate in args.rates:

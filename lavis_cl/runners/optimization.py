@@ -59,7 +59,7 @@ class Objective:
 def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.AdamW:
     """As in LAVIS, weight decay acts on matrices only. A copy of a whole module has its own rate."""
     own_rates = model.backbone.adapters.rate_scales
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": chosen, "lr_scale": scale * own, "weight_decay": run.weight_decay if matrices else 0.0}
         for parameters, scale in model.method.parameter_groups()
         for own in dict.fromkeys([1.0, *own_rates.values()])
