@@ -2,7 +2,10 @@
 
 import os
 import signal
+import time
 
+from lavis_cl.datasets import listing
+from lavis_cl.datasets.base import ContinualBuilder
 from lavis_cl.runners.training import Training
 
 
@@ -20,3 +23,20 @@ def at_step(task, step, rank, fault):
 def terminate():
     """As the launcher does: the rank and its workers."""
     os.killpg(os.getpid(), signal.SIGTERM)
+
+
+def slow_shards(note):
+    """Building takes two seconds. The second rank writes to `note` how long it waits in the process group."""
+    build, share = ContinualBuilder.build_benchmark, listing.from_first_rank
+
+    def slow(self, *arguments):
+        time.sleep(2)
+        return build(self, *arguments)
+
+    def timed(work):
+        started, outcome = time.monotonic(), share(work)
+        if os.environ["RANK"] == "1":
+            note.write_text(str(time.monotonic() - started))
+        return outcome
+
+    ContinualBuilder.build_benchmark, listing.from_first_rank = slow, timed

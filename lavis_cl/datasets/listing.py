@@ -6,12 +6,13 @@ One rank examines the files. The others only learn from it which shard folders t
 import hashlib
 import json
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock
 from pydantic import BaseModel
 
 from lavis_cl.datasets.base import Benchmark, ContinualBuilder, checksums_of
@@ -19,7 +20,7 @@ from lavis_cl.datasets.checksums import FileChecksums, stamp_at
 from lavis_cl.datasets.selection import Counts
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError
-from lavis_cl.ranks import from_first_rank
+from lavis_cl.ranks import barrier, from_first_rank, get_world_size, is_first_process
 from lavis_cl.storage.files import parse_stored, read_checksummed, write_checksummed
 from lavis_cl.storage.results import BenchmarkInfo, Checksums
 
@@ -61,15 +62,29 @@ def open_shards(cache_dir: Path, build: Callable[[], tuple[Folders, T]]) -> tupl
     def opened(folders: Folders) -> dict[str, dict[str, ShardSet]]:
         return {split: {task: ShardSet(cache_dir / name) for task, name in of.items()} for split, of in folders.items()}
 
-    def build_first() -> tuple[Folders, T, Checksums]:
-        folders, other = build()
+    def build_first(lock: ExitStack) -> tuple[Folders, T, Checksums]:
+        with lock:
+            folders, other = build()
         return folders, other, checksums_of(opened(folders))
 
-    folders, other, checksums = from_first_rank(build_first)
+    with ExitStack() as held:
+        if get_world_size() > 1:  # building can outlast the time limit of the process group, and a lock has none
+            if is_first_process():
+                _lock(held, cache_dir)
+            barrier()
+            if not is_first_process():
+                _lock(held, cache_dir)
+                held.close()
+        folders, other, checksums = from_first_rank(partial(build_first, held))
     splits = opened(folders if _exist(cache_dir, folders) else build()[0])
     if checksums_of(splits) != checksums:
         raise UserError("this rank's copy of the data differs from the first rank's")
     return splits, other
+
+
+def _lock(held: ExitStack, cache_dir: Path) -> None:
+    with suppress(OSError):  # in a read-only cache there is nothing to build
+        held.enter_context(FileLock(cache_dir / "listings" / ".lock"))
 
 
 def folders_of(splits: dict[str, dict[str, ShardSet]], cache_dir: Path) -> Folders:

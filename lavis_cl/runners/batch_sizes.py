@@ -19,8 +19,9 @@ logger = logging.getLogger(__name__)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """For tensors. Python's own `MemoryError` has little to do with a batch's size."""
     in_words = isinstance(error, RuntimeError) and any(s in str(error) for s in ("out of memory", "allocate memory"))
-    return in_words or isinstance(error, torch.cuda.OutOfMemoryError | MemoryError)
+    return in_words or isinstance(error, torch.cuda.OutOfMemoryError)
 
 
 class BatchSizes:

@@ -52,6 +52,9 @@ elif HAS_LAVIS:  # For time, each baseline runs once on each stack: here on BLIP
 else:
     PAIRS = {*zip(cycle(BACKBONES[1:]), OURS), *(("blip2", name) for name in ("dual_moe", "er", "vqacl"))}
 CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for b, name in sorted(PAIRS)} | VARIANTS
+for key in {f"cl_moe-{b}" for b in BACKBONES[1:] if not HAS_LAVIS} & CASES.keys():
+    # By default it undoes a later task's training in six of its eight experts, which a few steps cannot outweigh here.
+    CASES[key] = (*CASES[key][:2], f"{SETTINGS['cl_moe']} top_k=8 gamma=0.1")
 CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES[:2]}
 
 

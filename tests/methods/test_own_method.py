@@ -40,7 +40,7 @@ FAULTS = {
 """,
     "independent_answers": """
     def answer(self, features, questions):
-        return super().answer(features.mean(0).expand_as(features), questions)
+        return super().answer(features[[0] * len(features)], questions)
 """,
     "final_experts": """
     has_experts = experts_are_final = True

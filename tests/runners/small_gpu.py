@@ -2,12 +2,14 @@
 
 import os
 
+import torch
+
 from lavis_cl.methods import Vanilla, register_method
 
 
 def allocate(rows, room):
     if os.environ["RANK"] == "1" and rows > room:
-        raise MemoryError
+        raise torch.cuda.OutOfMemoryError
 
 
 @register_method("cramped")

@@ -50,7 +50,7 @@ def stored_sizes(folder):
 def test_the_search_finds_the_largest_size_that_fits(most, room):
     def trial(size):
         if size > room:
-            raise MemoryError
+            raise torch.cuda.OutOfMemoryError
 
     with patch("gc.collect"):
         assert BatchSizes(RunSettings(), CPU).largest_fitting(EVAL, trial, most) == min(most, room)
@@ -130,7 +130,7 @@ def test_ranks_agree_on_the_smaller_size(tmp_path):
         *ONE_TASK,
         f"model.method_file={CHECKOUT}/tests/runners/small_gpu.py",
         "model.method.name=cramped",
-        "datasets.scenes.test_scenes=66",
+        "datasets.scenes.test_scenes=67",
     )
     assert stored_sizes(tmp_path) == {TRAIN: 3, EVAL: 2} and results(tmp_path)["complete"]
 

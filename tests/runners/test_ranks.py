@@ -3,16 +3,13 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from unittest.mock import patch
 
 import kills as kill_check
 import pytest
 from kills_parts.ranks import launch
 
-from lavis_cl.datasets import shard_cache
-from lavis_cl.runners import driver
 from tests import sabotage
-from tests.tiny_runs import PROJECT, TASKS, config, options, predictions, results, same, tensors
+from tests.tiny_runs import ONE_TASK, PROJECT, TASKS, options, predictions, results, same, tensors
 
 pytestmark = pytest.mark.slow
 
@@ -68,12 +65,7 @@ def test_two_runs_build_the_same_shards_and_cache_at_once(tmp_path):
     assert not list(tmp_path.rglob("*.tmp"))
 
 
-def test_shards_are_built_before_any_rank_waits_on_a_clock(tmp_path):
-    """The others wait on a lock without a time limit, and the process group does not exist yet."""
-    with (
-        patch.object(driver, "process_group", side_effect=InterruptedError),
-        patch.object(shard_cache, "FileLock", wraps=shard_cache.FileLock) as lock,
-        pytest.raises(InterruptedError),
-    ):
-        driver.train(config(tmp_path / "run", f"datasets.scenes.cache_dir={tmp_path}"))
-    assert len(list(tmp_path.glob("shards/scenes/*/manifest.json"))) == 7 and "timeout" not in lock.call_args.kwargs
+def test_while_the_first_rank_builds_shards_the_others_wait_without_a_clock(tmp_path):
+    slow = partial(sabotage.slow_shards, tmp_path / "waited")
+    assert run(2, tmp_path / "run", *ONE_TASK, f"datasets.scenes.cache_dir={tmp_path}", prepare=slow) == [0, 0]
+    assert float((tmp_path / "waited").read_text()) < 1

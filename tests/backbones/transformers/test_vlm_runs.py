@@ -228,7 +228,7 @@ def test_four_bit_weights_stay_packed_and_learn_and_export(experiment, tmp_path,
 
 
 def test_merging_a_bf16_run_keeps_a_small_update(experiment, tmp_path, monkeypatch):
-    options = ["run.precision=bf16", "run.init_lr=1e-4", "run.max_epoch=1", "datasets.custom.task_order=[count]"]
+    options = ["run.precision=bf16", "run.init_lr=1e-4", "run.min_lr=0", "datasets.custom.task_order=[count]"]
     driver.train(config := experiment(tmp_path / "run", "llava", "vanilla", *options))
     merged, key = exported(tmp_path / "run", tmp_path / "out", monkeypatch, "--merge")["model"], "layers.0.mlp.up_proj"
     learned = tensors(tmp_path / "run", 1)
