@@ -1,5 +1,6 @@
 import functools
 import importlib
+import logging
 import os
 from pathlib import Path
 
@@ -62,6 +63,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def seeded():
     seed_everything("test")
+
+
+@pytest.fixture(autouse=True)
+def warnings_are_logged():
+    """A command that ran as a second rank has turned them off."""
+    logging.getLogger("lavis_cl").setLevel(logging.INFO)
 
 
 @pytest.fixture
