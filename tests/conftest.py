@@ -67,7 +67,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def warnings_are_logged():
-    """A command that ran as a second rank has turned them off."""
+    """`check-method` turns them off."""
     logging.getLogger("lavis_cl").setLevel(logging.INFO)
 
 
