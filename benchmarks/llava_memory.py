@@ -8,10 +8,12 @@ import json
 import resource
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from bf16 import Emulation
 from PIL import Image
 from transformers import AutoModelForImageTextToText
 
@@ -107,4 +109,5 @@ if __name__ == "__main__":
     parser.add_argument("--samples", type=int, default=1)
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     args = parser.parse_args()
-    print(json.dumps(step(args.samples, args.precision, args.four_bits) if args.step else count()))
+    with nullcontext() if args.step else Emulation():
+        print(json.dumps(step(args.samples, args.precision, args.four_bits) if args.step else count()))
