@@ -55,6 +55,8 @@ CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for b, name in sorted(
 for key in {f"cl_moe-{b}" for b in BACKBONES[1:] if not HAS_LAVIS} & CASES.keys():
     # By default it undoes a later task's training in six of its eight experts, which a few steps cannot outweigh here.
     CASES[key] = (*CASES[key][:2], f"{SETTINGS['cl_moe']} top_k=8 gamma=0.1")
+if "madq-idefics3" in CASES:  # its teacher holds this model to the first task for longer
+    CASES["madq-idefics3"] = ("idefics3", "madq", "run.max_epoch=8")
 CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}") for b in BACKBONES[:2]}
 
 
