@@ -7,12 +7,12 @@ from pathlib import Path
 
 import huggingface_hub as hub
 
+from lavis_cl.backbones.hub import WEIGHT_FILES
 from lavis_cl.backbones.weights import download, download_path, is_url, locate
 from lavis_cl.errors import UserError
 from lavis_cl.storage.files import read_json
 
 _SMALL_FILES = (".json", ".txt", ".model", ".jinja")  # configurations, tokenizers and chat templates
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # of which the first is enough
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Download:
             return self.place.exists()
         if not isinstance(config := hub.try_to_load_from_cache(self.source, "config.json"), str):
             return False
-        return not self.with_weights or any(_holds(Path(config).parent, name) for name in _WEIGHT_FILES)
+        return not self.with_weights or any(_holds(Path(config).parent, name) for name in WEIGHT_FILES)
 
     def fetch(self) -> None:
         try:

@@ -28,7 +28,7 @@ _VISION_NAMES = (
     ("layer_norm", "norm"),
     ("post_layernorm", "norm"),
 )
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 
 
 def renamed(name: str, changes: Iterable[tuple[str, str]]) -> str:
@@ -56,12 +56,12 @@ class HubCheckpoint(Mapping[str, Tensor]):
         return any(path.suffix == ".bin" for path in self._files.values())
 
     def _weight_files(self) -> list[Path]:
-        for name in _WEIGHT_FILES:
+        for name in WEIGHT_FILES:
             if (self.folder / name).is_file():
                 return [self.folder / name]
             if (index := self.folder / f"{name}.index.json").is_file() and (shards := self._shards(index)):
                 return shards
-        raise UserError(f"{self.folder} has no {' or '.join(_WEIGHT_FILES)}, whole or in shards")
+        raise UserError(f"{self.folder} has no {' or '.join(WEIGHT_FILES)}, whole or in shards")
 
     def _shards(self, index: Path) -> list[Path]:
         paths = [self.folder / name for name in sorted(set(read_json(index)["weight_map"].values()))]

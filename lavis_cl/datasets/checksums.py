@@ -39,13 +39,13 @@ def stamp_at(path: Path) -> str:
 class FileChecksums:
     """One of these looks at each file once. What it learns is kept in `store`, which can be deleted at any time."""
 
-    def __init__(self, store: Path | None = None) -> None:
+    def __init__(self, store: Path) -> None:
         self._examined: dict[str, str | None] = {}  # by path; `None` for what cannot be read
         self.used: set[str] = set()  # the paths that were asked for
         self._store = store
         self._known: dict[str, str] = {}  # path -> its stamp and checksum
         with suppress(UserError):
-            self._known = read_versioned(store, FORMAT_VERSION).get("files", {}) if store else {}
+            self._known = read_versioned(store, FORMAT_VERSION).get("files", {})
 
     def of(self, paths: Iterable[str]) -> dict[str, str | None]:
         paths, changed = list(paths), {}
@@ -62,7 +62,7 @@ class FileChecksums:
         for path, checksum in zip(changed, found, strict=True):
             self._examined[path] = checksum
             self._known |= {path: f"{changed[path]} {checksum}"} if checksum else {}
-        if changed and self._store:
+        if changed:
             with suppress(OSError):  # a cache that others have filled may be read-only
                 write_json(self._store, {"format_version": FORMAT_VERSION, "files": self._known})
         return {path: self._examined[path] for path in paths}

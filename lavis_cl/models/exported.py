@@ -13,7 +13,7 @@ from lavis_cl.backbones.adapters import LoraSettings
 from lavis_cl.backbones.base import Decoding
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods import Vanilla
-from lavis_cl.methods.experts import Experts
+from lavis_cl.methods.experts import ExpertAdapter, Experts
 from lavis_cl.methods.registry import METHODS
 from lavis_cl.storage.checkpoint import Checkpoint
 from lavis_cl.storage.tensors import tensor_bytes
@@ -23,13 +23,9 @@ _TEMPLATES = Path(__file__).parents[1] / "assets/export"
 
 
 @dataclass(frozen=True)
-class Choice:
-    """An adapter, and how its method uses it."""
+class Choice(ExpertAdapter):
+    """The adapter to export, which need not be an expert's."""
 
-    adapter: str
-    prompt: str
-    decoding: dict[str, Any]
-    is_whole: bool  # nothing else that the method learned shapes the output
     task: str | None = None  # whose expert it belongs to
     writes: bool = False
 
@@ -74,7 +70,7 @@ def inference_settings(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]
     return {
         "format_version": FORMAT_VERSION,
         "method": model["method"]["name"],
-        "adapter": choice.adapter,
+        "adapter": choice.name,
         "task": choice.task,
         "writes_questions": choice.writes,
         "prompt": choice.prompt,

@@ -42,14 +42,14 @@ def export_adapter(
         find_architecture(arch)  # on the other stack, it says which Python to use
         from lavis_cl.models.vlm_export import export_vlm
 
-        export_vlm(checkpoint, choice, adapters[choice.adapter], out, merge, options)
+        export_vlm(checkpoint, choice, adapters[choice.name], out, merge, options)
     elif merge or options:
         raise UserError(f"--merge and --options are for runs of hf_vlm_cl, and this is one of {arch}")
     else:
-        _export(checkpoint, choice, adapters[choice.adapter], out, names)
+        _export(checkpoint, choice, adapters[choice.name], out, names)
     if not choice.is_whole:
         logger.warning(
-            "The method does not answer with '%s' alone, so the run's scores do not hold for it.", choice.adapter
+            "The method does not answer with '%s' alone, so the run's scores do not hold for it.", choice.name
         )
 
 
