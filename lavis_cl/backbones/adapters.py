@@ -1,7 +1,7 @@
 """Named adapters on a frozen backbone. The only place that decides which are active and which train."""
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lavis_cl.backbones.copies import ModuleCopies
 from lavis_cl.config.roles import ADAPTERS, TRAINING
 from lavis_cl.config.settings import BELOW_ONE, POSITIVE
 
@@ -48,7 +49,7 @@ class _Bypass:
 
 
 class Adapters:
-    """An adapter is LoRA on some linear layers, W x + scale * B A dropout(x), and its own copy of some whole modules.
+    """An adapter is LoRA on some layers, W x + scale * B A dropout(x), and its own copy of some whole modules.
 
     An adapter is *active* inside `use`, and *trainable* after `train_only`. The two are independent, which peft's own
     `set_adapter` does not allow: it unfreezes whatever it activates.
@@ -63,33 +64,31 @@ class Adapters:
         copied: Mapping[str, float] | None = None,
     ) -> None:
         """`stored_name` turns a layer's name in `root` into its name in the keys of `parameters`. `copied` has the
-        modules to copy, each with its multiple of the learning rate; the backbone runs them through `call`."""
+        modules to copy, each with its multiple of the learning rate. The layers inside them need no LoRA."""
         self.names: list[str] = []
-        self.copied = dict(copied or {})
-        self.rate_scales: dict[Tensor, float] = {}  # of the parameters of all copies
+        self.copies = ModuleCopies(root, copied or {})
         self.branches: list[Branches] = []  # the active ones
+        self.lora_layers = [name for name in layer_names if not self.copies.covers(name)]
         self._root = root
-        self._layer_names = list(layer_names)
         self._settings = settings
         self._stored_name = stored_name
         self._layers: dict[str, LoraLayer] = {}
-        self._copies: dict[str, dict[str, nn.Parameter]] = {}  # by adapter, and by the original's name in `root`
         self._active: list[str] = []  # every layer holds this very list
         self._trainable: tuple[str, ...] = ()
 
-    def add(self, name: str, copy_of: str | None = None, lora: bool = True) -> None:
+    def add(self, name: str, copy_of: str | None = None, lora: bool = True, copies: bool = True) -> None:
         """Adds a frozen, inactive adapter in fp32. Unless it is a copy, it starts out changing nothing."""
         if name in self.names:
             raise ValueError(f"adapter {name!r} exists already")
-        if lora:
+        if lora and self.lora_layers:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message="Already found a `peft_config`")
-                inject_adapter_in_model(self._settings.for_peft(self._layer_names), self._root, adapter_name=name)
-        modules = self._root.named_modules()
-        self._layers = {self._stored_name(path): layer for path, layer in modules if isinstance(layer, LoraLayer)}
+                warnings.filterwarnings("ignore", message="Already found a `peft_config`|.*tie_word_embeddings")
+                inject_adapter_in_model(self._settings.for_peft(self.lora_layers), self._root, adapter_name=name)
+        self._layers = {path: layer for path, layer in self._root.named_modules() if isinstance(layer, LoraLayer)}
         for layer in self._layers.values():
             layer._active_adapter = self._active
-        self._copy_modules(name)
+        if copies:
+            self.copies.add(name)
         self.names.append(name)
         for parameter in self.parameters(name).values():
             parameter.data = parameter.data.float()
@@ -97,32 +96,20 @@ class Adapters:
             self.blend(name, copy_of, keep=0)
         self.train_only(*self._trainable)
 
-    def _copy_modules(self, name: str) -> None:
-        copies = self._copies[name] = {}
-        for path, scale in self.copied.items():
-            for key, weight in self._root.get_submodule(path).named_parameters(prefix=path):
-                copies[key] = nn.Parameter(weight.detach().clone())
-                self.rate_scales[copies[key]] = scale
-        if copies:
-            self._root.add_module(f"copies_{len(self.names)}", nn.ParameterList(copies.values()))
+    def factors(self, name: str) -> dict[str, tuple[nn.Parameter, nn.Parameter]]:
+        """By the name of each linear layer: the adapter's A, (rank, inputs), and its B, (outputs, rank)."""
+        layers: Any = self._layers.items()
+        return {path: (it.lora_A[name].weight, it.lora_B[name].weight) for path, it in layers if name in it.lora_A}
 
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
         """The adapter's A and B matrices, and then its copies, under peft's key names."""
-        matrices = {
-            f"{path}.{factor}.weight": getattr(layer, factor)[name].weight
-            for path, layer in self._layers.items()
-            if name in layer.lora_A
-            for factor in ("lora_A", "lora_B")
-        }
-        return matrices | {self._stored_name(key): copy for key, copy in self._copies[name].items()}
-
-    def call(self, path: str, *inputs: Any) -> Any:
-        """Runs a copied module with the active adapter's weights. The changes of several adapters add up."""
-        module, weights = self._root.get_submodule(path), {}
-        for key, original in module.named_parameters() if self._active else ():
-            first, *others = (self._copies[name][f"{path}.{key}"] for name in self._active)
-            weights[key] = sum((other - original for other in others), first)
-        return torch.func.functional_call(module, weights, inputs)
+        found = {}
+        for path, pair in self.factors(name).items():
+            found |= {f"{path}.lora_A.weight": pair[0], f"{path}.lora_B.weight": pair[1]}
+        for path, layer in self._layers.items():
+            for factor in ("lora_embedding_A", "lora_embedding_B") if name in layer.lora_embedding_A else ():
+                found[f"{path}.{factor}"] = getattr(layer, factor)[name]
+        return {self._stored_name(key): weight for key, weight in (found | self.copies.of(name)).items()}
 
     def vector(self, name: str) -> Tensor:
         """All of `parameters` in one dimension. Gradients flow through it."""
@@ -134,12 +121,17 @@ class Adapters:
 
     def train_only(self, *names: str) -> None:
         """Makes these adapters trainable and freezes all others."""
-        self._trainable = names
+        self._trainable, frozen = names, self.copies.frozen
         for name in self.names:
             for parameter in self.parameters(name).values():
-                parameter.requires_grad_(name in names)
+                parameter.requires_grad_(name in names and parameter not in frozen)
                 parameter.grad = None
         self.set_dropout(self._root.training)
+
+    def freeze_copies(self, paths: Collection[str]) -> None:
+        """From now on, no adapter's copy of these modules trains."""
+        self.copies.frozen_modules |= set(paths)
+        self.train_only(*self._trainable)
 
     def set_dropout(self, training: bool) -> None:
         """Dropout acts in trainable adapters only, so that a frozen one always gives the same output."""
@@ -154,7 +146,8 @@ class Adapters:
             raise KeyError(f"no adapter named {sorted(missing)}")
         previous, self._active[:] = list(self._active), names
         try:
-            yield
+            with self.copies.in_place(names, self._root.training and not set(names).isdisjoint(self._trainable)):
+                yield
         finally:
             self._active[:] = previous
 

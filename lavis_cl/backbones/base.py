@@ -233,6 +233,14 @@ class Backbone(nn.Module, ABC):
         """The modules of which each adapter trains a copy, each with its multiple of the learning rate."""
         return {}
 
+    def first_task_modules(self) -> Collection[str]:
+        """Those of `copied_modules` whose copies train in the first task only."""
+        return ()
+
+    def adapter_embeddings(self) -> list[str]:
+        """The names of any embedding tables that take LoRA, beside `adapter_layers`."""
+        return []
+
     def stored_name(self, name: str) -> str:
         """What checkpoints call the layer `name`."""
         return name
@@ -389,7 +397,8 @@ class Backbone(nn.Module, ABC):
     def configure(self, settings: BackboneSettings) -> None:
         """Takes settings that differ from its own in no key that binds a checkpoint. No adapter may have been added."""
         self.settings = settings
-        self.adapters = Adapters(self, self.adapter_layers(), settings.lora, self.stored_name, self.copied_modules())
+        layers = [*self.adapter_layers(), *self.adapter_embeddings()]
+        self.adapters = Adapters(self, layers, settings.lora, self.stored_name, self.copied_modules())
 
     def train(self, mode: bool = True) -> "Backbone":
         """The frozen layers never use dropout; trainable adapters do."""

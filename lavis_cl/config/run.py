@@ -68,6 +68,7 @@ class RunSettings(DeviceSettings):
     lr_decay_rate: Annotated[float, TRAINING, POSITIVE] = 1.0
     weight_decay: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.05
     beta2: Annotated[float, TRAINING, BELOW_ONE] = 0.999
+    adam_epsilon: Annotated[float, TRAINING, POSITIVE] = 1e-8
     max_grad_norm: Annotated[float | None, TRAINING, POSITIVE] = None
 
     def __post_init__(self) -> None:

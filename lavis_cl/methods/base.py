@@ -226,7 +226,7 @@ class Method(nn.Module, ABC):
     def add_shared_copies(self) -> list[str]:
         """For a method with layers of its own in place of LoRA: one adapter that trains only the modules which adapters
         copy, such as a projector. Returns its name for `using`, or nothing if there are no such modules."""
-        if not self.backbone.adapters.copied:
+        if not self.backbone.adapters.copies.modules:
             return []
         self.backbone.adapters.add("shared", lora=False)
         self.backbone.adapters.train_only("shared")

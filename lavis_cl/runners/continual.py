@@ -181,6 +181,8 @@ class ContinualRunner:
             logger.info("Task %d of %d: %s, %d questions", index + 1, self._total, name, len(current.records))
             unwritable, cut = self._check_texts(current.records)
             seed_everything(self.run.seed, "begin", index)
+            if index:
+                self.model.backbone.adapters.freeze_copies(self.model.backbone.first_task_modules())
             for task in tasks:
                 self.model.add_task(task)
             current.journal = journal

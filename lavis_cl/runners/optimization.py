@@ -58,17 +58,20 @@ class Objective:
 
 def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.AdamW:
     """As in LAVIS, weight decay acts on matrices only. A copy of a whole module has its own rate."""
-    own_rates = model.backbone.adapters.rate_scales
+    copies = model.backbone.adapters.copies
+    own_rates, frozen, chosen_groups = copies.rate_scales, copies.frozen, model.method.parameter_groups()
     groups: list[dict[str, Any]] = [
         {"params": chosen, "lr_scale": scale * own, "weight_decay": run.weight_decay if matrices else 0.0}
-        for parameters, scale in model.method.parameter_groups()
+        for parameters, scale in [([p for p in given if p not in frozen], scale) for given, scale in chosen_groups]
         for own in dict.fromkeys([1.0, *own_rates.values()])
         for matrices in (True, False)
         if (chosen := [p for p in parameters if (p.ndim > 1) == matrices and own_rates.get(p, 1.0) == own])
     ]
-    if model.backbone.adapters.copied and not any(p in own_rates for group in groups for p in group["params"]):
-        raise UserError("the projector trains as part of an adapter, and this method trains none")
-    return torch.optim.AdamW(groups, lr=run.init_lr, betas=(0.9, run.beta2), fused=True)
+    for module in copies.modules.keys() - copies.frozen_modules:
+        if not any(p in own_rates for group in groups for p in group["params"]):
+            name = model.backbone.stored_name(module)
+            raise UserError(f"{name} trains as part of an adapter, and this method trains none")
+    return torch.optim.AdamW(groups, lr=run.init_lr, betas=(0.9, run.beta2), eps=run.adam_epsilon, fused=True)
 
 
 def fit_batch_size(model: ContinualModel, task: TaskData, sizes: BatchSizes, records: Sequence[Record]) -> None:

@@ -68,8 +68,10 @@ class CurrentTask:
         mine = [[record] for record in records[get_rank() :: get_world_size()]]
         total = torch.zeros(sum(parameter.numel() for parameter in parameters), device=self._model.device)
         batches = self._sources["eval"].load(self.images, mine)
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
         for batch in progress(batches, total=len(mine), desc=f"{self.name}: gradients"):
-            gradients = torch.autograd.grad(self._model.autocast()(objective)(batch), parameters)
+            found = iter(torch.autograd.grad(self._model.autocast()(objective)(batch), trainable))
+            gradients = [next(found) if p.requires_grad else torch.zeros_like(p) for p in parameters]
             total += measure(nn.utils.parameters_to_vector(gradients))
         if get_world_size() > 1:
             dist.all_reduce(total)

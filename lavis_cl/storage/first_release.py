@@ -18,7 +18,13 @@ _ROLES = {
 }
 _PLACES = "root images cache_dir images_per_shard train_file test_file compositional_file compositional_images"
 # It had no key for these, and always ran so.
-UNSTATED = [("model.qformer_fp32", False), ("model.summary", "input")]
+UNSTATED = [
+    ("model.qformer_fp32", False),
+    ("model.summary", "input"),
+    ("model.adapt_all_layers", False),
+    ("model.train_answer_head", False),
+    ("run.adam_epsilon", 1e-8),
+]
 _PRESETS = {"dual_moe_plus": "dual_moe"}
 
 

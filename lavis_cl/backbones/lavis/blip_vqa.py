@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,11 @@ from lavis_cl.storage.files import read_json
 
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
 _ADAPTED_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.(attn\.qkv|mlp\.fc[12])")
+# What `adapt_all_layers` adds to these two.
+_FURTHER = re.compile(r"text_.*\.layer\.\d+\.(crossattention\.self\.(query|key|value)|(cross)?attention\.output\.dense)")
+_FURTHER_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.attn\.proj")
+_EMBEDDINGS = re.compile(r"text_.*\.(word|position)_embeddings")
+_HEAD = "text_decoder.cls"
 
 
 @dataclass
@@ -34,6 +39,8 @@ class BlipVQASettings(BackboneSettings):
     pretrained: Annotated[str, RECORDED] = MISSING  # a Hugging Face name or folder, or a LAVIS checkpoint's URL or file
     tokenizer: Annotated[str, RECORDED] = MISSING
     adapt_image_encoder: Annotated[bool, ADAPTERS] = False
+    adapt_all_layers: Annotated[bool, ADAPTERS] = False  # cross-attention, attention outputs and embeddings too, as ZAF
+    train_answer_head: Annotated[bool, ADAPTERS] = False  # in the first task only, as MaDQ
     vit_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
     med_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
 
@@ -65,6 +72,7 @@ class _Decoder(XBertLMHeadDecoder):
 
 class BlipVQABackbone(Backbone):
     Settings = BlipVQASettings
+    settings: BlipVQASettings
     # Fine-tuning on answers has all but removed "?" from the decoder. Taught to end on it, it never stops.
     writes_question_marks = False
 
@@ -100,8 +108,23 @@ class BlipVQABackbone(Backbone):
         return name if name.startswith("text_") else super().transformers_name(name)
 
     def adapter_layers(self) -> list[str]:
-        patterns = [_ADAPTED, _ADAPTED_IN_VIT] if self.features_are_pixels else [_ADAPTED]
+        in_text, in_vit = [_ADAPTED], [_ADAPTED_IN_VIT]
+        if self.settings.adapt_all_layers:
+            in_text, in_vit = [*in_text, _FURTHER], [*in_vit, _FURTHER_IN_VIT]
+        return self._named(*in_text, *(in_vit if self.features_are_pixels else ()))
+
+    def adapter_embeddings(self) -> list[str]:
+        return self._named(_EMBEDDINGS) if self.settings.adapt_all_layers else []
+
+    def _named(self, *patterns: re.Pattern[str]) -> list[str]:
         return [name for name, _ in self.named_modules() if any(pattern.fullmatch(name) for pattern in patterns)]
+
+    def copied_modules(self) -> dict[str, float]:
+        """The head's copy has its own output matrix, which is no longer tied to the word embeddings."""
+        return {_HEAD: 1.0} if self.settings.train_answer_head else {}
+
+    def first_task_modules(self) -> Collection[str]:
+        return self.copied_modules()
 
     def feed_forward_layers(self) -> list[tuple[str, str]]:
         layers = (f"text_encoder.encoder.layer.{index}" for index in range(len(self.text_encoder.encoder.layer)))
@@ -109,7 +132,8 @@ class BlipVQABackbone(Backbone):
 
     @property
     def token_embeddings(self) -> nn.Embedding:
-        return self.text_encoder.get_input_embeddings()
+        embeddings = self.text_encoder.get_input_embeddings()
+        return getattr(embeddings, "base_layer", embeddings)
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         return pixels if self.features_are_pixels else self.visual_encoder.forward_features(pixels)

@@ -148,7 +148,7 @@ class VlmBackbone(Backbone):
         states = prefix["states"].to(self._dtype)
         if "order" not in prefix:
             return states
-        projected = self.adapters.call(self._projector, prefix["projector_input"])
+        projected = self.get_submodule(self._projector)(prefix["projector_input"])
         return torch.cat([projected.flatten(0, -2).to(states), states])[prefix["order"]]
 
     def _embed(self, ids: Tensor) -> Tensor:

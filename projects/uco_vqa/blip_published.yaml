@@ -1,0 +1,29 @@
+# The setting of "Re-evaluating Continual VQA", as far as it is known: its code builds on ZAF, whose values these are.
+# LoRA covers all of ZAF's layers, and the answer head trains in the first task.
+# For GPUs. It has not been run with the released weights. Lines marked "ours" depart from them.
+model:
+  arch: blip_vqa_cl
+  model_type: base
+  image_size: 384
+  adapt_image_encoder: true
+  adapt_all_layers: true
+  train_answer_head: true
+  lora: {rank: 16, scale: 0.0625, dropout: 0.0}
+  method:
+    name: madq
+
+datasets:
+  uco_vqa:
+    root: ???
+    answers: disjoint
+    split: standard
+
+run:
+  output_dir: output/uco_vqa/blip_published
+  init_lr: 1.25e-3
+  weight_decay: 0.05
+  warmup_steps: 0
+  max_epoch: 12
+  global_batch_size: 16  # ours: ZAF halves it after the first task
+  batch_size_train: 8
+  num_workers: 4
