@@ -16,6 +16,16 @@ LAVIS_STACK = [
 ]
 CURRENT_STACK = ["transformers>=5.17,<6", "peft>=0.18", "numpy>=1.26", "huggingface_hub>=1", "torch>=2.10,<3"]
 BITSANDBYTES = "bitsandbytes>=0.49"
+EXTRAS = {
+    "regions": ["h5py>=3.8"],
+    "tables": [
+        "pyarrow>=15",
+        "pyarrow<21; python_version < '3.12'",  # recent ones need NumPy 2, which LAVIS cannot have
+        "openpyxl>=3.1",
+        "datasets>=3",
+    ],
+    "captions": ["pycocoevalcap>=1.2"],
+}
 
 setup(
     name="lavis-cl",
@@ -34,6 +44,7 @@ setup(
             "assets/tiny/t5/*",
             "assets/export/*",
             "reports/*.html",
+            "reports/*.yaml",
         ]
     },
     install_requires=[
@@ -60,7 +71,11 @@ setup(
         "tensorboard>=2.14",
     ],
     extras_require={
-        "test": ["pytest>=8", "pytest-xdist>=3.8", "hypothesis>=6", f"{BITSANDBYTES}; python_version >= '3.12'"],
+        **EXTRAS,
+        "test": [
+            *("pytest>=8", "pytest-xdist>=3.8", "hypothesis>=6", f"{BITSANDBYTES}; python_version >= '3.12'"),
+            *(package for packages in EXTRAS.values() for package in packages),
+        ],
         "4bit": [BITSANDBYTES],
         "lint": ["ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],
     },

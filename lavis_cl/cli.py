@@ -15,7 +15,7 @@ from typing import Any
 from lavis_cl.commands import say
 from lavis_cl.config.paths import user_path
 from lavis_cl.errors import Stopped, UserError
-from lavis_cl.metrics.answers import SCORERS
+from lavis_cl.metrics.scorers import SCORER_NAMES
 from lavis_cl.ranks import get_rank, is_first_process
 from lavis_cl.version import VERSION
 
@@ -38,7 +38,10 @@ _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 
 
 def _add_ask_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--image", type=user_path, metavar="FILE")
+    image = command.add_mutually_exclusive_group()
+    image.add_argument("--image", type=user_path, metavar="FILE")
+    image.add_argument("--no-image", action="store_true", help="for hf_vlm_cl: a question may have no image")
+    command.add_argument("--instruction", metavar="TEXT", help="in place of the model's, such as a task's own")
     what = command.add_mutually_exclusive_group(required=True)
     what.add_argument("--question", metavar="TEXT")
     what.add_argument(
@@ -110,7 +113,7 @@ def _parser() -> argparse.ArgumentParser:
 
     command = commands["rescore"]
     command.add_argument("run", type=user_path, metavar="RUN")
-    command.add_argument("--scorer", required=True, choices=SCORERS)
+    command.add_argument("--scorer", required=True, choices=SCORER_NAMES)
     command.add_argument("--out", type=user_path, metavar="DIR", help="default: RUN/rescored/SCORER")
 
     command = commands["export"]

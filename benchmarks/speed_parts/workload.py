@@ -25,7 +25,7 @@ from lavis_cl.runners.experiment import Experiment
 
 PAPER = Path(__file__).parents[2] / "projects/vqacl/blip2_flant5xl.yaml"
 _COUNTS = VQACLBuilder.PUBLISHED_COUNTS
-TASKS = {task: (_COUNTS["train"][task], _COUNTS["test"][task]) for task in VQACLBuilder.TASKS}
+TASKS = {task: (int(_COUNTS["train"][task]), int(_COUNTS["test"][task])) for task in VQACLBuilder.TASKS}
 TRAIN_QUESTIONS, TEST_QUESTIONS = map(sum, zip(*TASKS.values(), strict=True))
 QUESTIONS_PER_IMAGE, EPOCHS = 5.4, 3
 QUESTION_TOKENS, ANSWER_TOKENS = 9, 4  # of every generated text, with its end token

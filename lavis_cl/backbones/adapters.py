@@ -103,7 +103,7 @@ class Adapters:
 
     def parameters(self, name: str) -> dict[str, nn.Parameter]:
         """The adapter's A and B matrices, and then its copies, under peft's key names."""
-        found = {}
+        found: dict[str, nn.Parameter] = {}
         for path, pair in self.factors(name).items():
             found |= {f"{path}.lora_A.weight": pair[0], f"{path}.lora_B.weight": pair[1]}
         for path, layer in self._layers.items():

@@ -90,6 +90,11 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return (values.float() * weights).sum(1) / weights.sum(1)
 
 
+def up_to_last(mask: Tensor) -> Tensor:
+    """Fills the holes that the later questions of a conversation leave in the mask of its answers."""
+    return mask.flip(1).cummax(1).values.flip(1)
+
+
 @dataclass
 class Encoded:
     """An image and a prompt, as the decoder reads them. See `Backbone.summarize` and `Backbone.extend`."""
@@ -118,7 +123,7 @@ class TokenLogits:
 
     logits: Tensor  # (batch, positions, vocabulary)
     targets: Tensor  # (batch, positions)
-    mask: Tensor  # (batch, positions), 0 at padding
+    mask: Tensor  # (batch, positions), 0 at padding and at a conversation's later questions
 
     def cross_entropy(self) -> Tensor:
         """(batch,): the mean of -log p(target) over each sample's tokens."""
@@ -164,11 +169,14 @@ class Backbone(nn.Module, ABC):
     writes_question_marks: ClassVar[bool] = True
     blocks_are_causal: ClassVar[bool] = False  # so that the first token in `feed_forward_layers` has seen nothing
     shares_images: ClassVar[bool] = False  # whether a batch's questions about one image are answered with less work
+    reads_regions: ClassVar[bool] = False  # a detector's region features, in place of pixels
+    chats: ClassVar[bool] = False  # whether it takes several turns, and questions with no image
 
     tokenizer: PreTrainedTokenizerBase
     end_token_id: int
     adapters: Adapters
     fingerprint: str
+    adapted_layers_see_rows = True  # False where their input is the tokens of all rows, packed without padding
     features_are_pixels = False  # where the image encoder takes adapters, and so runs in `encode_prompts`
     own_processor: OwnProcessor | None = None  # with one, `encode_images` takes and returns a `FeatureList`
     _recorded: list[Generation] | None = None
@@ -253,7 +261,9 @@ class Backbone(nn.Module, ABC):
         return _CLEANINGS[self.settings.question_cleaning](question)
 
     def prompt(self, question: str) -> str:
-        return self.settings.prompt.replace("{question}", self.clean_question(question))
+        instruction = getattr(question, "instruction", None)
+        asked = self.clean_question(f"{question} {instruction}" if instruction else question)
+        return self.settings.prompt.replace("{question}", asked)
 
     def summarize(self, encoded: Encoded) -> Summary:
         """Call it with the adapters active that made `encoded`: a model with no encoder has yet to read it."""
@@ -329,31 +339,43 @@ class Backbone(nn.Module, ABC):
         ids, mask = self.tokenize([self.clean_question(question) for question in questions])
         return masked_mean(self.token_embeddings(ids), mask)
 
+    def embed_images(self, features: Features) -> Tensor:
+        """(batch, any width): the mean of each image's frozen features, and zeros where a sample has no image."""
+        if not isinstance(features, Tensor) or self.features_are_pixels:
+            raise UserError(f"this method needs `embed_images`, which {type(self).__name__} does not define")
+        return features.float().flatten(1, -2).mean(1)
+
     def parallel_adapters(self, branches: Branches) -> AbstractContextManager[None]:
         """For adapters other than LoRA. Inside the block, the branch under (first, last) reads the input of the layer
         `first`, and its result is added to the output of the layer `last`."""
         return self.adapters.in_parallel(branches)
 
-    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
+    def tokenize(self, texts: Sequence[str], limit: int | None = None) -> tuple[Tensor, Tensor]:
         """Padded ids and mask. Text that spells a control token, such as `</s>`, is broken up to stay text."""
         control = "|".join(map(re.escape, self.tokenizer.all_special_tokens))
         plain = [re.sub(control, lambda match: f"{match[0][0]} {match[0][1:]}", text) for text in texts]
-        tokens = self.tokenizer(plain, padding="longest", truncation=True, max_length=self.settings.max_text_tokens)
+        tokens = self.tokenizer(
+            plain, padding="longest", truncation=True, max_length=limit or self.settings.max_text_tokens
+        )
         ids, mask = (np.array(rows, dtype=np.int64) for rows in (tokens.input_ids, tokens.attention_mask))
         return upload(ids, self.device), upload_mask(mask, self.device)
 
-    def count_cut(self, texts: Iterable[str]) -> int:
+    def count_cut(self, texts: Iterable[str], limit: int | None = None) -> int:
         """How many of them `tokenize` would cut short."""
-        limit = self.settings.max_text_tokens
+        limit = limit or self.settings.max_text_tokens
         # Hardly any text has more tokens than bytes, beyond its start and end, so most need no tokenising.
         long = (text for text in texts if len(text.encode()) + 3 > limit)
         return sum(len(self.tokenizer(text, truncation=True, max_length=limit + 1).input_ids) > limit for text in long)
 
+    def count_cut_answers(self, texts: Iterable[str]) -> int:
+        return self.count_cut(texts)
+
     def unwritable(self, answers: Collection[str]) -> list[str]:
         """The answers that `generate` could never return: too long, or with characters that the tokenizer loses."""
-        texts = sorted(answers)
-        ids, _ = self.target_tokens(texts)
-        written = self.tokenizer.batch_decode(ids[:, : self.settings.decoding.max_new_tokens], skip_special_tokens=True)
+        texts, written, limit = sorted(answers), [], self.settings.decoding.max_new_tokens
+        for start in range(0, len(texts), 4096):
+            ids, _ = self.target_tokens(texts[start : start + 4096])
+            written += self.tokenizer.batch_decode(ids[:, :limit], skip_special_tokens=True)
         return [text for text, back in zip(texts, written, strict=True) if plain_text(text) != plain_text(back)]
 
     def layer_sizes(self, name: str) -> tuple[int, int]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import torch
-from PIL import Image
 from torch import Tensor
 
 Features: TypeAlias = Any  # a tensor, (batch, patches, width), or a `FeatureList`
@@ -14,7 +13,8 @@ OfOneImage: TypeAlias = Tensor | dict[str, Tensor]  # its pixels, or its feature
 class OwnProcessor(Protocol):
     """Of a backbone that prepares images itself. It runs in a loader's workers."""
 
-    def __call__(self, image: Image.Image) -> dict[str, Tensor]: ...
+    def __call__(self, image: Any, /) -> dict[str, Tensor]:
+        """`image` is Pillow's, or `Regions` or `None` for a backbone that says that it takes those."""
 
     def describe(self) -> dict[str, Any]:
         """All that an image's features depend on, apart from the weights."""

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from safetensors import safe_open
 from tokenizers import Tokenizer
 from torch import Tensor
@@ -90,16 +90,23 @@ class HubCheckpoint(Mapping[str, Tensor]):
 
     def tokenizer(self, stock: Any) -> PreTrainedTokenizerFast:
         """`stock` is the class that reads a folder without `tokenizer.json`."""
-        if not (path := self.folder / "tokenizer.json").is_file():
-            return stock.from_pretrained(self.folder)
-        described = read_json(path, object_hook=_as_old_tokenizers_wrote_it)
-        special = [token["content"] for token in described["added_tokens"] if token["special"]]
-        return PreTrainedTokenizerFast(
-            tokenizer_object=Tokenizer.from_str(json.dumps(described)),
-            eos_token="</s>",
-            pad_token="<pad>",
-            additional_special_tokens=special,
-        )
+        has_json = (self.folder / "tokenizer.json").is_file()
+        return read_tokenizer(str(self.folder)) if has_json else stock.from_pretrained(self.folder)
+
+
+def read_tokenizer(source: str) -> PreTrainedTokenizerFast:
+    """As the `tokenizer.json` of a hub name or folder describes it, with T5's and OPT's end and padding tokens."""
+    folder = Path(locate(source))
+    path = folder / "tokenizer.json" if folder.is_dir() else Path(hf_hub_download(source, "tokenizer.json"))
+    described = read_json(path, object_hook=_as_old_tokenizers_wrote_it)
+    special = [token["content"] for token in described["added_tokens"] if token["special"]]
+    return PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(json.dumps(described)),
+        eos_token="</s>",
+        pad_token="<pad>",
+        additional_special_tokens=special,
+        clean_up_tokenization_spaces=True,
+    )
 
 
 def _unpickled(path: Path) -> dict[str, Tensor]:

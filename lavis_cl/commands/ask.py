@@ -22,8 +22,8 @@ def _lines(args: Namespace) -> Iterator[str]:
     if args.image:
         check_image_file(args.image)
     if args.questions:
-        rows = read_questions(args.questions, args.image, args.encoding)
-    elif not args.image:
+        rows = read_questions(args.questions, args.image, args.encoding, needs_images=not args.no_image)
+    elif not args.image and (args.write_as is not None or not args.no_image):
         raise UserError("--image is needed, unless a file of --questions names the images")
     elif args.write_as is not None:
         if not (written := TrainedModel(args.run, args.options).write_questions(args.image, args.write_as, args.count)):
@@ -33,10 +33,12 @@ def _lines(args: Namespace) -> Iterator[str]:
     else:
         rows = [("--question", args.image, args.question or "")]
     model, pairs = TrainedModel(args.run, args.options), [(image, question) for _, image, question in rows]
-    for where, _, question in rows:  # before any answer is printed
+    for where, image, question in rows:  # before any answer is printed
         with error_context(where):
-            model._checked(question)
-    for (image, question), reply in zip(pairs, model.ask_each(pairs), strict=True):
+            model._checked(question, image)
+    for (image, question), reply in zip(pairs, model.ask_each(pairs, args.instruction), strict=True):
         fields = asdict(reply) if args.details else {"answer": reply.answer}
-        line = json.dumps({"image": str(image), "question": question} | fields, ensure_ascii=False)
+        line = json.dumps(
+            {"image": image and str(image), "question": model._checked(question, image)} | fields, ensure_ascii=False
+        )
         yield line if args.questions or args.details else reply.answer

@@ -8,7 +8,7 @@ import torch
 from lavis_cl.commands import say
 from lavis_cl.datasets.listing import open_benchmark
 from lavis_cl.datasets.selection import SPLITS, Counts
-from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL
 from lavis_cl.reports.markup import Cell
 from lavis_cl.reports.text import aligned
 from lavis_cl.runners.experiment import Experiment
@@ -40,7 +40,9 @@ def run(args: Namespace) -> None:
             say(f"A run will download {download.source}; --weights does that now.")
 
 
-def format_counts(counts: Counts, tasks: Sequence[str], published: Mapping[str, Mapping[str, int]], scored: str) -> str:
+def format_counts(
+    counts: Counts, tasks: Sequence[str], published: Mapping[str, Mapping[str, int | str]], scored: str
+) -> str:
     """Questions per task and split, with the published counts where there are any."""
 
     def count(split: str, task: str) -> str:
@@ -57,4 +59,6 @@ def format_counts(counts: Counts, tasks: Sequence[str], published: Mapping[str, 
         known = published.get(COMPOSITIONAL, {}).get(name) if scored == "test" else None
         used = count(COMPOSITIONAL, name)
         lines.append(f"Compositional test {name}: {used} questions" + (f", published {known}" if known else ""))
+    if GENERAL in counts:
+        lines.append(f"General questions: {count(GENERAL, GENERAL)}")
     return "\n".join(lines)

@@ -1,6 +1,7 @@
 """The keys of the `run` section."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Annotated
 
 from omegaconf import MISSING
@@ -46,6 +47,7 @@ class RunSettings(DeviceSettings):
     eval_split: Annotated[str, RECORDED, one_of("train", "val", "test")] = "test"
     shuffled_control: Annotated[bool, RECORDED] = False
     score_experts: Annotated[bool, RECORDED] = False
+    score_future: Annotated[bool, RECORDED] = False  # the tasks not learned yet too, after each task
     tensorboard: Annotated[bool, FREE] = False
     feature_cache_gb: Annotated[float, FREE, NOT_NEGATIVE] = 100.0
 
@@ -55,6 +57,7 @@ class RunSettings(DeviceSettings):
 
     target_rule: Annotated[str, TRAINING, one_of("most_frequent", "sampled_weighted")] = "most_frequent"
     max_epoch: Annotated[int, TRAINING, POSITIVE] = 3
+    task_epochs: Annotated[dict[str, int], TRAINING] = field(default_factory=dict)  # for the tasks that differ
     batch_size_train: Annotated[int | str, TRAINING] = 16  # or `auto`
     accum_grad_iters: Annotated[int, RECORDED, POSITIVE] = 1
     global_batch_size: Annotated[int | None, RECORDED, POSITIVE] = None
@@ -78,12 +81,17 @@ class RunSettings(DeviceSettings):
             self.batch_size_train != AUTO or self.global_batch_size is not None,
             "batch_size_train=auto needs run.global_batch_size, or a step's size would depend on the GPU",
         )
+        require(all(epochs > 0 for epochs in self.task_epochs.values()), "task_epochs must all be above 0")
         require(self.output_dir != "", "output_dir must not be empty")
         require(self.min_lr <= self.init_lr, "min_lr must not be above init_lr")
         require(
             self.global_batch_size is None or self.accum_grad_iters == 1,
             "accum_grad_iters follows from global_batch_size; to choose it yourself, set run.global_batch_size=null",
         )
+
+    def for_tasks(self, tasks: Sequence[str]) -> "RunSettings":
+        """With the epochs of a task that has its own. Tasks that are learned at once take `max_epoch`."""
+        return replace(self, max_epoch=self.task_epochs.get(tasks[0], self.max_epoch)) if len(tasks) == 1 else self
 
     def step_size(self, world_size: int) -> int:
         """Samples per optimiser step, over all ranks."""

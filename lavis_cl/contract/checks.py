@@ -10,6 +10,7 @@ from statistics import fmean
 from lavis_cl.contract import ranks
 from lavis_cl.contract.probe import Probe, all_questions, probe, relabelled
 from lavis_cl.methods.experts import as_experts, promises_final_experts
+from lavis_cl.metrics.tally import ZERO_SHOT
 from lavis_cl.runners import driver
 from lavis_cl.runners.continual import ContinualRunner
 from lavis_cl.runners.experiment import Experiment
@@ -125,10 +126,9 @@ class Case:
             _require(late.matches(early), f"the expert of '{task}' answers otherwise than it did after its task")
         if now:
             batch = all_questions(runner)
-            routed = {
-                r.id: now[to].answers[r.id]
-                for r, to in zip(batch.records, as_experts(method).route(batch.questions), strict=True)
-            }
+            routes = zip(batch.records, as_experts(method).route_samples(batch.features, batch.questions), strict=True)
+            bare = {p.id: (p.prediction, None) for p in runner.folder.predictions(ZERO_SHOT)}
+            routed = {r.id: bare[r.id] if to.declined else now[to.expert].answers[r.id] for r, to in routes}
             _require(
                 routed == self.unbroken.probe.answers, "`answer` is not `answer_as` of the expert that `route` names"
             )

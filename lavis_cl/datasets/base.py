@@ -18,15 +18,17 @@ from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.limits import check_record
 from lavis_cl.datasets.readers.cells import task_key
 from lavis_cl.datasets.readers.own import Reading, has_votes, read_tagged, with_normalized_votes
-from lavis_cl.datasets.records import Record, Sample
-from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection
+from lavis_cl.datasets.records import CHOICES, SEVERAL_TURNS, Record, Sample
+from lavis_cl.datasets.regions import RegionFiles
+from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection, split_of
 from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.shards import ShardSet
 from lavis_cl.errors import UserError, unknown
-from lavis_cl.metrics.answers import fewest_references
+from lavis_cl.metrics.answers import SCORERS, fewest_references
 from lavis_cl.metrics.disjoint import Styles, styles_for
-from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.metrics.scorers import PER_TASK
+from lavis_cl.metrics.tally import GENERAL
 from lavis_cl.seeds import stable_hash
 from lavis_cl.storage.results import BenchmarkInfo, Checksums
 
@@ -60,9 +62,10 @@ class ContinualBuilder(ABC):
     SCORER: ClassVar[str]
     Settings: ClassVar[type[BuilderSettings]]
     OTHER_ORDERS: ClassVar[Mapping[str, Sequence[str]]] = {}  # published ones; `order1` is that of TASKS
-    PUBLISHED_COUNTS: ClassVar[Mapping[str, Mapping[str, int]]] = {}  # split -> task -> questions
+    PUBLISHED_COUNTS: ClassVar[Mapping[str, Mapping[str, int | str]]] = {}  # split -> task -> questions
 
     images: ImageSource
+    regions: ImageSource | None = None  # if set, the shards hold these in place of the images
 
     def __init__(
         self, section: Any = None, key: str | None = None, learned: Sequence[str] = (), first_release: bool = False
@@ -76,12 +79,14 @@ class ContinualBuilder(ABC):
         self.first_release = first_release  # see `read_as_first_release`
         self.warnings: list[str] = []
         self.sources: dict[str, str] = {}  # see `watch`
+        self.record_kinds: set[str] = set()  # like the next, known after `select`
+        self.missing_images: dict[str, dict[str, int]] = {}
+        default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
+        self.cache_dir = user_path(self.settings.cache_dir or default_cache)
         self.locate_sources()
         self.tasks = self._task_order()
         self.scorer = self.chosen_scorer()
         self.styles = self._answer_styles()
-        default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
-        self.cache_dir = user_path(self.settings.cache_dir or default_cache)
 
     @abstractmethod
     def locate_sources(self) -> None:
@@ -107,6 +112,14 @@ class ContinualBuilder(ABC):
 
     def default_scorer(self) -> str:
         return self.SCORER
+
+    def scorer_of(self, task: str) -> str:
+        """A subclass whose `scorer` is `PER_TASK` says which."""
+        return self.scorer
+
+    def answer_tokens(self) -> dict[str, int]:
+        """The most tokens in an answer, for the tasks that do not leave that to the model's settings."""
+        return {}
 
     def conditions(self) -> dict[str, Any]:
         """By key, what must be the same when a model is trained and when it is scored."""
@@ -164,10 +177,13 @@ class ContinualBuilder(ABC):
                 else:
                     records[split, record.task].append(record)
         selection.refuse_repeats(records, self.NAME)
+        self.leave_out_missing(records)
         if self.held_out:
             self._hold_out(records, is_scored=eval_split == "val")
+        for split, task in [key for key in records if key[0] != "train"]:
+            records[split, task] = [turn for record in records[split, task] for turn in record.turn_by_turn()]
         tests = {} if eval_split == "train" else self._compositional_tests(eval_split)
-        available = selection.count(records | {(COMPOSITIONAL, name): test.records for name, test in tests.items()})
+        available = selection.count(records | {(split_of(name), name): test.records for name, test in tests.items()})
 
         train_cap, test_cap = self.settings.max_train_per_task, self.settings.max_test_per_task
         records = {
@@ -175,26 +191,35 @@ class ContinualBuilder(ABC):
             for (split, task), group in records.items()
             if group
         }
-        for test in tests.values():
-            test.records = selection.capped(test.records, test_cap)
+        for name, test in tests.items():
+            test.records = selection.capped(test.records, None if name == GENERAL else test_cap)
+        used = [*(group for (split, _), group in records.items() if split in ("train", eval_split))]
+        used += [test.records for test in tests.values()]
+        self.record_kinds = {kind for group in used for record in group for kind in record.kinds()}
         if self.styles:
+            if self.record_kinds & {SEVERAL_TURNS, CHOICES} or self.scorer not in SCORERS:
+                raise UserError(f"{self.key}.answers=disjoint is for short answers under one of VQA's or GQA's scorers")
             records = selection.with_disjoint_answers(records, self.styles, self.scorer, self.first_release)
         for task in self.tasks:
             prefix = self.styles[task]["prefix"] if self.styles else ""
             scored = records.get((eval_split, task), [])
-            for misfit in misfits(scored, self.scorer, prefix, is_chosen=bool(self.settings.scorer)):
+            for misfit in misfits(scored, self.scorer_of(task), prefix, is_chosen=bool(self.settings.scorer)):
                 self.warn(f"In task '{task}', {misfit}.")
         for name, test in tests.items():
             for misfit in misfits(test.records, test.scorer, is_chosen=False):
                 self.warn(f"In the compositional test '{name}', {misfit}.")
         return Selection(eval_split, records, tests, available)
 
+    def leave_out_missing(self, records: Groups) -> None:
+        """Where the settings ask for it, takes out the questions whose images are missing, and counts them."""
+        return None
+
     def _hold_out(self, records: Groups, is_scored: bool) -> None:
         for task in self.tasks:
             train = records["train", task]
-            records["val", task] = [r for r in train if selection.is_held_out(r.image, self.held_out)]
+            records["val", task] = [r for r in train if selection.is_held_out(r.unit, self.held_out)]
             if is_scored:
-                records["train", task] = [r for r in train if not selection.is_held_out(r.image, self.held_out)]
+                records["train", task] = [r for r in train if not selection.is_held_out(r.unit, self.held_out)]
         if is_scored:
             held, kept = (sum(len(records[split, task]) for task in self.tasks) for split in ("val", "train"))
             way_out = f", and {self.key}.val_file can name a file" if hasattr(self.settings, "val_file") else ""
@@ -215,9 +240,12 @@ class ContinualBuilder(ABC):
         """The parts of the data that a run needs."""
         splits = [s for s in SPLITS if s == chosen.eval_split or (s == "train" and not self.scoring_only)]
         self.check(chosen, splits)
-        requests = [ShardRequest(s, task, chosen.records[s, task], self.images) for s in splits for task in self.tasks]
+        images = self.regions or self.images
+        requests = [ShardRequest(s, task, chosen.records[s, task], images) for s in splits for task in self.tasks]
         tests = [(name, test) for name, test in chosen.compositional.items() if test.records]
-        return requests + [ShardRequest(COMPOSITIONAL, name, test.records, test.images) for name, test in tests]
+        return requests + [
+            ShardRequest(split_of(name), name, test.records, self.regions or test.images) for name, test in tests
+        ]
 
     def check(self, chosen: Selection, splits: Sequence[str]) -> None:
         """Refuses what could not be trained on or scored."""
@@ -228,11 +256,11 @@ class ContinualBuilder(ABC):
                     if split == "val" and self.held_out:
                         advice = f"raise {self.key}.val_fraction"
                     raise UserError(f"task '{task}' has no {split} questions; {advice}")
-        needed = fewest_references(self.scorer)
         for task in self.tasks:
+            needed = fewest_references(scorer := self.scorer_of(task))
             if short := next((r for r in chosen.records[chosen.eval_split, task] if len(r.answers) < needed), None):
                 raise UserError(
-                    f"the scorer '{self.scorer}' needs {needed} answers per question, and question {short.id} has "
+                    f"the scorer '{scorer}' needs {needed} answers per question, and question {short.id} has "
                     f"{len(short.answers)}; choose another {self.key}.scorer"
                 )
 
@@ -244,7 +272,14 @@ class ContinualBuilder(ABC):
             described["reconstruction"] = True
         if eval_split == "train":
             described["note"] += " Scored on the TRAINING questions, which says little about new ones."
+        if missing := sum(count for by_task in self.missing_images.values() for count in by_task.values()):
+            scored = sum(self.missing_images.get(eval_split, {}).values())
+            described["note"] += f" {missing} questions with missing images are left out, {scored} of them scored ones."
         return BenchmarkInfo(
+            task_scorers={task: self.scorer_of(task) for task in self.tasks if self.scorer == PER_TASK},
+            answer_tokens=self.answer_tokens(),
+            record_kinds=sorted(self.record_kinds),
+            missing_images=self.missing_images,
             name=self.NAME,
             disjoint_answers=self.styles,
             conditions=self.conditions(),
@@ -282,6 +317,8 @@ class ContinualBuilder(ABC):
         tests = self.read_compositional(split)
         if self.settings.compositional_file and split == "test":
             tests["tagged"] = self._tagged_test(self.watch(self.path(self.settings.compositional_file)))
+        if self.settings.general_file and split == "test":
+            tests[GENERAL] = self._general_test(self.watch(self.path(self.settings.general_file)))
         for test in tests.values():
             test.records = [record for record in test.records if set(record.combines) <= set(self.tasks)]
         return tests
@@ -291,11 +328,23 @@ class ContinualBuilder(ABC):
         if self.settings.compositional_images:
             folder = self.path(self.settings.compositional_images)
         images = ImageFolder(folder, f"{self.key}.compositional_images")
-        reading = Reading(self.settings.encoding, first_release=self.first_release, warn=self.warn)
-        records = read_tagged(file, "tagged", self.all_tasks(), self.tasks, images, reading)
+        return self._own_test(
+            file, read_tagged(file, "tagged", self.all_tasks(), self.tasks, images, self._own), images
+        )
+
+    def _general_test(self, file: Path) -> CompositionalTest:
+        folder = self.path(self.settings.general_images) if self.settings.general_images else file.parent
+        images = ImageFolder(folder, f"{self.key}.general_images")
+        return self._own_test(file, read_tagged(file, GENERAL, None, (), images, self._own), images)
+
+    @property
+    def _own(self) -> Reading:
+        return Reading(self.settings.encoding, first_release=self.first_release, warn=self.warn)
+
+    def _own_test(self, file: Path, records: list[Record], images: ImageFolder) -> CompositionalTest:
         if (votes := has_votes(records)) is None:
             raise UserError(f"{file} gives ten answers to some questions and fewer to others; give all or none ten")
-        scorer = self.votes_scorer if votes else "text" if self.scorer == "text" else "gqa"
+        scorer = self.votes_scorer if votes else "gqa" if self.scorer in SCORERS.keys() - {"text"} else "text"
         if votes and self.first_release:
             records = [with_normalized_votes(record) for record in records]
         return CompositionalTest(records, images, scorer)
@@ -311,9 +360,26 @@ class FolderBuilder(ContinualBuilder):
         if not self.root.is_dir():
             raise UserError(f"{self.key}.root: {self.root} is not a folder")
         self.images = ImageFolder(self.path(self.settings.images), f"{self.key}.images")
+        self.images.skipping = f" {self.key}.skip_missing_images=true leaves their questions out, and counts them."
+        if files := [self.watch(self.path(name)) for name in self.settings.region_files]:
+            self.regions = RegionFiles(files, f"{self.key}.region_files")
 
     def path(self, name: str) -> Path:
         return self.root / user_path(name)
+
+    def leave_out_missing(self, records: Groups) -> None:
+        if not self.settings.skip_missing_images or self.regions:
+            return
+        paths = {
+            name: self.images.path(name) for name in {r.image for group in records.values() for r in group} if name
+        }
+        missing = {name for name, path in paths.items() if not path.is_file() and self.watch(path)}
+        self.missing_images = {}
+        for (split, task), group in records.items():
+            records[split, task] = [record for record in group if record.image not in missing]
+            if count := len(group) - len(records[split, task]):
+                self.missing_images.setdefault(split, {})[task] = count
+                self.warn(f"Task '{task}': {count} of {len(group)} {split} questions are left out for a missing image.")
 
     def find(self, *names: str) -> Path | None:
         """The first of these that is in `root`, or in its `annotations` folder, where LAVIS keeps them."""

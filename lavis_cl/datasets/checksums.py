@@ -3,7 +3,7 @@
 import hashlib
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from stat import S_ISREG
@@ -12,7 +12,7 @@ from lavis_cl.datasets.limits import MAX_IMAGE_BYTES
 from lavis_cl.datasets.threads import in_parallel
 from lavis_cl.errors import UserError
 from lavis_cl.progress import progress
-from lavis_cl.storage.files import read_versioned, write_json
+from lavis_cl.storage.files import read_versioned, write_bytes, write_json
 
 FORMAT_VERSION = 1
 
@@ -66,6 +66,15 @@ class FileChecksums:
             with suppress(OSError):  # a cache that others have filled may be read-only
                 write_json(self._store, {"format_version": FORMAT_VERSION, "files": self._known})
         return {path: self._examined[path] for path in paths}
+
+    def write_list(self, paths: Sequence[str]) -> str:
+        """Of missing files, beside the store. Returns the end of a sentence that says where."""
+        listing = self._store.with_suffix(".missing.txt")
+        try:
+            write_bytes(listing, os.fsencode("".join(f"{path}\n" for path in paths)))
+        except OSError:
+            return f": {', '.join(paths)}"
+        return f", and {listing} lists them"
 
 
 def _checksum(path: str) -> str | None:

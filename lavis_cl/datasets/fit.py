@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from lavis_cl.datasets.records import Record
 from lavis_cl.metrics.answers import SCORERS, normalize, normalized_vqa_accuracy
+from lavis_cl.metrics.free_form import corners
 
 
 def misfits(records: Sequence[Record], scorer: str, prefix: str = "", is_chosen: bool = True) -> Iterator[str]:
@@ -11,7 +12,10 @@ def misfits(records: Sequence[Record], scorer: str, prefix: str = "", is_chosen:
 
     Unless the scorer `is_chosen` by the user, references that cannot be met are part of a published protocol.
     """
-    score = SCORERS[scorer]
+    if scorer == "box" and (boxless := [r for r in records if not any(map(corners, r.answers))]):
+        yield f"{len(boxless)} of {len(records)} questions have no four numbers, such as question {boxless[0].id}"
+    if (score := SCORERS.get(scorer)) is None:
+        return
     hollow = {answer for answer in {a for r in records for a in r.answers} if normalize(answer) == prefix}
     if free := [r for r in records if not hollow.isdisjoint(r.answers) and score(prefix, r.answers) > 0]:
         silence = f"the bare prefix {prefix!r}" if prefix else "an empty answer"

@@ -14,6 +14,7 @@ from PIL import Image, ImageFile, ImageOps
 from lavis_cl.datasets.checksums import FileChecksums
 from lavis_cl.datasets.limits import MAX_IMAGE_BYTES, MAX_PIXELS
 from lavis_cl.datasets.pixels import as_rgb
+from lavis_cl.datasets.records import NO_IMAGE
 from lavis_cl.errors import UserError
 
 Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)  # Pillow's own is lower
@@ -79,12 +80,15 @@ class ImageFolder:
         self.first_use: dict[str, str] = {}  # image -> file and line, where a reader knows them
         self.elsewhere: dict[str, Path] = {}  # the images whose names are not their paths from `folder`
         self.advice = f"; {key} names the image folder"  # for a missing image
+        self.skipping = ""  # says how to do without it
 
     def path(self, name: str) -> Path:
         return self.elsewhere.get(name) or self.folder / name
 
     def read(self, name: str) -> bytes:
         """Decodes the image too, so that a bad one is found before training."""
+        if name == NO_IMAGE:
+            return b""
         path = self.path(name)
         try:
             data = path.read_bytes()
@@ -101,23 +105,21 @@ class ImageFolder:
     def checksums(self, names: Sequence[str], files: FileChecksums) -> list[str]:
         folder = str(self.folder.absolute())
         paths = [str(self.path(n).absolute()) if n in self.elsewhere else os.path.join(folder, n) for n in names]
-        found = files.of(paths)
-        return [found[path] or self._checksum_or_cause(name) for name, path in zip(names, paths, strict=True)]
+        found = files.of(path for name, path in zip(names, paths, strict=True) if name != NO_IMAGE)
+        missing = [path for path, checksum in found.items() if not checksum and not os.path.isfile(path)]
+        others = f". {len(missing)} images are missing in all{files.write_list(missing)}." if len(missing) > 1 else "."
+        advice = self.advice + (others + self.skipping).removesuffix(".")
+        return [
+            found.get(path) or self._checksum_or_cause(name, advice) for name, path in zip(names, paths, strict=True)
+        ]
 
-    def _checksum_or_cause(self, name: str) -> str:
+    def _checksum_or_cause(self, name: str, advice: str) -> str:
         try:
-            check_image_file(self.path(name), self.advice)
+            if name != NO_IMAGE:
+                check_image_file(self.path(name), advice)
         except UserError as error:
             raise self._error(name, str(error)) from None
         return hashlib.sha256(self.read(name)).hexdigest()
 
     def _error(self, name: str, message: str) -> UserError:
         return UserError(f"{self.first_use[name]}: {message}" if name in self.first_use else message)
-
-
-def thumbnail(data: bytes, name: str) -> bytes:
-    """A small JPEG, for the report."""
-    picture, file = decode_image(data, name), io.BytesIO()
-    picture.thumbnail((192, 192))
-    picture.save(file, "JPEG", quality=90, subsampling=0)
-    return file.getvalue()

@@ -7,6 +7,8 @@ MAX_PIXELS = 250_000_000  # above a 200-megapixel phone's photos
 MAX_IMAGE_BYTES = 500_000_000
 MAX_TEXT_CHARACTERS = 10_000
 MAX_ANSWERS = 1000
+MAX_TURNS = 1000
+MAX_CHOICES = 26
 
 
 def check_text(text: str, what: str) -> None:
@@ -18,5 +20,8 @@ def check_record(record: Record, where: str = "") -> None:
     where = where or f"question {record.id[:100]}"
     if len(record.answers) > MAX_ANSWERS:
         raise UserError(f"{where}: it has {len(record.answers):,} answers, and the limit is {MAX_ANSWERS:,}")
-    longest = max((record.id, record.image, record.question, record.task, *record.answers), key=len)
+    if len(record.follow_ups) >= MAX_TURNS:
+        raise UserError(f"{where}: it has {len(record.follow_ups) + 1:,} turns, and the limit is {MAX_TURNS:,}")
+    later = (text for turn in record.follow_ups for text in turn)
+    longest = max((record.id, record.image, record.question, record.task, *record.answers, *later), key=len)
     check_text(longest, f"{where}: the text that begins {longest[:30]!r}")

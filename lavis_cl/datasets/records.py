@@ -2,14 +2,40 @@
 
 import random
 from collections import Counter
-from dataclasses import dataclass, replace
-from typing import Protocol
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Protocol
+
+Turns = tuple[tuple[str, str], ...]  # questions and their answers
+NO_IMAGE = ""
+# The ways in which a record can be more than one image with a short answer.
+SEVERAL_TURNS, WITHOUT_IMAGE, CHOICES, LINE_BREAKS = "several turns", "no image", "multiple choice", "line breaks"
+_OPTIONAL = ("history", "follow_ups", "instruction")  # stored only where they are set
+
+
+class Question(str):
+    """A question's text. Methods pass it on as any other, and the backbone reads what goes with it."""
+
+    history: Turns = ()
+    instruction: str | None = None
+
+
+class Target(str):
+    """The same for an answer to train on."""
+
+    follow_ups: Turns = ()
+    instruction: str | None = None
+
+
+def annotated(kind: type[str], text: str, **attributes: Any) -> str:
+    found = kind(text)
+    vars(found).update(attributes)
+    return found
 
 
 @dataclass(frozen=True, slots=True)
 class Record:
     id: str
-    image: str  # the image's name within its data set
+    image: str  # the image's name within its data set, or `NO_IMAGE`
     question: str
     answers: tuple[str, ...]
     task: str
@@ -18,6 +44,56 @@ class Record:
     generated: bool = False  # written by a method, not taken from the data set
     category: int | None = None  # the image's COCO category, where VQACL's map of them is read
     drawn: tuple[str, float] | None = None  # the target and its weight, after `with_drawn_target`
+    history: Turns = ()  # of a scored question: the turns of its conversation that come before it
+    follow_ups: Turns = ()  # of a training question: the later turns, which are trained on too
+    instruction: str | None = None  # in place of the model's own
+
+    def optional_fields(self) -> dict[str, Any]:
+        return {name: value for name in _OPTIONAL if (value := getattr(self, name)) not in (None, ())}
+
+    def as_stored(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in _OPTIONAL} | self.optional_fields()
+
+    @classmethod
+    def from_stored(cls, **fields: Any) -> "Record":
+        return cls(**{name: _with_tuples(value) for name, value in fields.items()})
+
+    @property
+    def asked(self) -> str:
+        """The question, as the backbone needs it."""
+        if not self.history and self.instruction is None:
+            return self.question
+        return annotated(Question, self.question, history=self.history, instruction=self.instruction)
+
+    @property
+    def taught(self) -> str:
+        """The target, as the backbone needs it."""
+        if not self.follow_ups:
+            return self.target
+        return annotated(Target, self.target, follow_ups=self.follow_ups, instruction=self.instruction)
+
+    def turn_by_turn(self) -> list["Record"]:
+        """For scoring: each turn is a question, which follows the earlier ones and their true answers."""
+        if not self.follow_ups:
+            return [self]
+        turns, first = ((self.question, self.target), *self.follow_ups), replace(self, follow_ups=())
+        return [first] + [
+            replace(first, id=f"{self.id}#turn{n + 1}", question=question, answers=(answer,), history=turns[:n])
+            for n, (question, answer) in enumerate(self.follow_ups, 1)
+        ]
+
+    def kinds(self) -> list[str]:
+        has = {
+            SEVERAL_TURNS: self.history or self.follow_ups,
+            WITHOUT_IMAGE: self.image == NO_IMAGE,
+            CHOICES if "\nA. " in self.question else LINE_BREAKS: "\n" in self.question,
+        }
+        return [kind for kind, holds in has.items() if holds]
+
+    @property
+    def unit(self) -> str:
+        """What is held out together: the questions about one image, or else the turns of one conversation."""
+        return self.image or self.id.partition("#turn")[0]
 
     def ranked_answers(self) -> list[str]:
         """The distinct answers, most frequent first. Ties keep the order of the file."""
@@ -42,6 +118,10 @@ class Record:
         votes = self._votes()
         scores = {answer: min(1.0, 0.3 * n) if len(self.answers) == 10 else 1.0 for answer, n in votes.items()}
         return replace(self, drawn=random.choices(list(scores.items()), list(scores.values()))[0]) if scores else self
+
+
+def _with_tuples(value: Any) -> Any:
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 class ImageFile(Protocol):

@@ -9,7 +9,7 @@ from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import cleaner, normalize
 from lavis_cl.metrics.disjoint import Styles, rewrite
-from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL
 from lavis_cl.seeds import stable_hash
 
 SPLITS = ("train", "val", "test")
@@ -26,6 +26,11 @@ class CompositionalTest:
     scorer: str
 
 
+def split_of(test: str) -> str:
+    """What a test outside the tasks stands under, beside the splits."""
+    return GENERAL if test == GENERAL else COMPOSITIONAL
+
+
 @dataclass
 class Selection:
     eval_split: str
@@ -34,7 +39,7 @@ class Selection:
     available: dict[tuple[str, str], int]  # before the caps, by (split or "compositional", task or test)
 
     def counts(self) -> Counts:
-        used = count(self.records) | {(COMPOSITIONAL, n): len(test.records) for n, test in self.compositional.items()}
+        used = count(self.records) | {(split_of(n), n): len(test.records) for n, test in self.compositional.items()}
         counts: Counts = {}
         for (split, task), available in self.available.items():
             counts.setdefault(split, {})[task] = (used.get((split, task), 0), available)

@@ -7,8 +7,8 @@ from omegaconf import MISSING
 
 from lavis_cl.config.roles import FREE, RECORDED
 from lavis_cl.config.settings import BELOW_ONE, POSITIVE, one_of, require
-from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.metrics.disjoint import PREFIXES
+from lavis_cl.metrics.scorers import SCORER_NAMES
 
 
 @dataclass
@@ -21,9 +21,11 @@ class BuilderSettings:
     )
     answers: Annotated[str, RECORDED, one_of("original", "disjoint")] = "original"
     answer_prefixes: Annotated[list[str], RECORDED] = field(default_factory=lambda: list(PREFIXES))
-    scorer: Annotated[str | None, RECORDED, one_of(*SCORERS)] = None
+    scorer: Annotated[str | None, RECORDED, one_of(*SCORER_NAMES)] = None
     compositional_file: Annotated[str | None, FREE] = None
     compositional_images: Annotated[str | None, FREE] = None
+    general_file: Annotated[str | None, FREE] = None  # questions that belong to no task
+    general_images: Annotated[str | None, FREE] = None  # by default they are beside that file
     encoding: Annotated[str | None, RECORDED] = None  # of the user's own files
     unlabelled: Annotated[dict[str, Any], FREE] = field(
         default_factory=dict
@@ -45,6 +47,8 @@ class BuilderSettings:
 class FolderSettings(BuilderSettings):
     root: Annotated[str, FREE] = MISSING
     images: Annotated[str, FREE] = "images"  # like every other path, relative to `root` unless absolute
+    region_files: Annotated[list[str], FREE] = field(default_factory=list)  # read in place of the images
+    skip_missing_images: Annotated[bool, RECORDED] = False
 
 
 @dataclass

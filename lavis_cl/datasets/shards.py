@@ -51,7 +51,9 @@ def describe(records: Sequence[Record], checksums: Callable[[Sequence[str]], Seq
     by_image = defaultdict(list)
     for r in records:
         question = {key: getattr(r, key) for key in ("id", "question", "answers", "combines", "group")}
-        by_image[r.image].append(question if r.category is None else question | {"category": r.category})
+        by_image[r.image].append(
+            question | ({} if r.category is None else {"category": r.category}) | r.optional_fields()
+        )
     images = sorted(by_image)
     return {
         image: json.dumps({"image": image, "sha256": checksum, "questions": by_image[image]}).encode()
@@ -110,9 +112,7 @@ def _places(shard: Path) -> str:
 
 
 def _record(stored: dict[str, Any], image: str, task: str) -> Record:
-    answers = tuple(map(sys.intern, stored["answers"]))
-    tags = {"combines": tuple(stored["combines"]), "group": stored["group"], "category": stored.get("category")}
-    return Record(stored["id"], image, stored["question"], answers, task, **tags)
+    return Record.from_stored(**stored | {"answers": tuple(map(sys.intern, stored["answers"]))}, image=image, task=task)
 
 
 def _damaged(path: Path, cause: object) -> UserError:

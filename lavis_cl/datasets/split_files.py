@@ -22,8 +22,8 @@ def files_named(root: Path, names: Sequence[str]) -> list[Path]:
     return [path for name in names for path in files if path.stem.casefold() == name and path.is_file()]
 
 
-def split_file(root: Path, names: Sequence[str]) -> Path | None:
-    readable = [path for path in files_named(root, names) if path.suffix.lower() in SUFFIXES]
+def split_file(root: Path, names: Sequence[str], suffixes: Sequence[str]) -> Path | None:
+    readable = [path for path in files_named(root, names) if path.suffix.lower() in suffixes]
     found = [path for path in readable if path.stem.casefold() == readable[0].stem.casefold()]
     if len(found) > 1:
         raise UserError(f"{root} holds {' and '.join(path.name for path in found)}; keep one of them")

@@ -36,7 +36,7 @@ def unlabelled_request(source: ContinualBuilder) -> ShardRequest:
     records = [
         replace(r, answers=(), task=UNLABELLED) for task in source.tasks for r in chosen.get(("train", task), ())
     ]
-    return ShardRequest(UNLABELLED, source.NAME, records, source.images)
+    return ShardRequest(UNLABELLED, source.NAME, records, source.regions or source.images)
 
 
 def add_unlabelled(benchmark: Benchmark, builder: ContinualBuilder, source: ContinualBuilder) -> None:

@@ -7,22 +7,28 @@ from lavis_cl.methods import (  # noqa: F401
     cl_moe,
     cls_er,
     der,
+    disco,
     dual_moe,
     er,
     ewc,
     gab,
+    hide,
     joint,
     layered_lora,
     lwf,
     madq,
     mas,
     moe_adapters,
+    moe_lora,
+    o_lora,
+    open_moe,
+    reg_lora,
     vqacl,
     vs,
     zaf,
 )
 from lavis_cl.methods.base import Batch, Kept, Loss, Method, Step, TaskData
-from lavis_cl.methods.experts import Answer, Experts
+from lavis_cl.methods.experts import Answer, Experts, Route
 from lavis_cl.methods.registry import register_method
 from lavis_cl.methods.vanilla import ADAPTER, Vanilla
 
@@ -36,6 +42,7 @@ __all__ = [
     "Kept",
     "Loss",
     "Method",
+    "Route",
     "Step",
     "TaskData",
     "Vanilla",

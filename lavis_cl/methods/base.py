@@ -48,11 +48,11 @@ class Batch:
 
     @property
     def questions(self) -> list[str]:
-        return [record.question for record in self.records]
+        return [record.asked for record in self.records]
 
     @property
     def targets(self) -> list[str]:
-        return [record.target for record in self.records]
+        return [record.taught for record in self.records]
 
     def cross_entropy(self, predicted: TokenLogits) -> Tensor:
         """(batch,): of the logits for these targets, with the weights of `run.target_rule`."""

@@ -7,64 +7,40 @@ whose questions lie nearest.
 
 import random
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from lavis_cl.backbones.base import Backbone
 from lavis_cl.backbones.features import Features
-from lavis_cl.config.roles import ADAPTERS, TRAINING
+from lavis_cl.config.roles import TRAINING
 from lavis_cl.config.settings import FRACTION, POSITIVE, require
 from lavis_cl.datasets.records import Record
-from lavis_cl.methods.base import Batch, Loss, Method, TaskData
+from lavis_cl.methods.base import Batch, TaskData
 from lavis_cl.methods.experts import Experts
+from lavis_cl.methods.parts.lora_mixture import LoraMixture, MixtureSettings
 from lavis_cl.methods.registry import register_method
 
 
 @dataclass
-class CLMoESettings:
-    experts: Annotated[int, TRAINING, POSITIVE] = 8
-    rank: Annotated[int, TRAINING, POSITIVE] = 64  # of all experts together
-    alpha: Annotated[float, ADAPTERS, POSITIVE] = 128.0
-    dropout: Annotated[float, TRAINING, FRACTION] = 0.05
+class CLMoESettings(MixtureSettings):
+    rank: int = 64
+    alpha: float = 128.0
     top_k: Annotated[int, TRAINING, POSITIVE] = 2  # the experts that count as a task's own
     gamma: Annotated[float, TRAINING, FRACTION] = 0.7
     beta: Annotated[float, TRAINING, FRACTION] = 0.5
     profile_samples: Annotated[int, TRAINING, POSITIVE] = 1000
 
     def __post_init__(self) -> None:
-        require(self.rank % self.experts == 0, "rank must be a multiple of experts")
+        super().__post_init__()
         require(self.top_k <= self.experts, "top_k must not be above experts")
 
 
-class _Layer(nn.Module):
-    gate: Tensor  # (..., experts), per token of the latest call
-
-    def __init__(self, inputs: int, outputs: int, settings: CLMoESettings) -> None:
-        super().__init__()
-        self.settings = settings
-        self.router = nn.Linear(inputs, settings.experts, bias=False)
-        self.a = nn.Parameter(0.01 * torch.randn(settings.experts, settings.rank // settings.experts, inputs))
-        self.b = nn.Parameter(torch.zeros(settings.experts, settings.rank // settings.experts, outputs))
-
-    def forward(self, states: Tensor, profile: Tensor | None = None) -> Tensor:
-        """(alpha / rank) * sum_i gate_i * B_i A_i dropout(x)"""
-        gate = self.router(states).float().softmax(-1)
-        self.gate = gate.detach()
-        if profile is not None:
-            gate = self.settings.beta * gate + (1 - self.settings.beta) * profile
-        hidden = F.linear(F.dropout(states, self.settings.dropout, self.training), self.a.flatten(0, 1))
-        hidden = hidden * gate.repeat_interleave(self.a.shape[1], dim=-1)
-        return self.settings.alpha / self.settings.rank * hidden @ self.b.flatten(0, 1)
-
-
 @register_method("cl_moe")
-class CLMoE(Experts, Method):
+class CLMoE(Experts, LoraMixture):
     has_experts = False  # its tasks share the experts, and differ only in their gates
     Settings = CLMoESettings
     settings: CLMoESettings
@@ -73,8 +49,6 @@ class CLMoE(Experts, Method):
 
     def __init__(self, backbone: Backbone, settings: CLMoESettings) -> None:
         super().__init__(backbone, settings)
-        self.places, self.shared = backbone.adapter_layers(), self.add_shared_copies()
-        self.layers: Any = nn.ModuleList(_Layer(*backbone.layer_sizes(name), settings) for name in self.places)
         self.register_buffer("profiles", torch.zeros(0, len(self.places), settings.experts))
         self.register_buffer("anchors", torch.zeros(0, backbone.width))
 
@@ -85,10 +59,6 @@ class CLMoE(Experts, Method):
     def begin_task(self, task: TaskData) -> Sequence[Record]:
         self.before = [(layer.a.detach().clone(), layer.b.detach().clone()) for layer in self.layers]
         return task.records
-
-    def loss(self, batch: Batch) -> Loss:
-        with self._adapted():
-            return Loss(answer=self.answer_loss(self.shared, batch))
 
     @torch.no_grad()
     def end_task(self, task: TaskData) -> dict[str, Any]:
@@ -108,13 +78,8 @@ class CLMoE(Experts, Method):
         return distances.argmin(1).tolist()
 
     def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
-        with self._adapted(task=expert):
+        with self._adapted(self.profiles[expert]):
             return self.answer_with(self.shared, features, questions)
-
-    def _adapted(self, task: int | None = None) -> AbstractContextManager[None]:
-        profiles = [None] * len(self.layers) if task is None else list(self.profiles[task])
-        branches = zip(self.places, self.layers, profiles, strict=True)
-        return self.backbone.parallel_adapters({(name, name): partial(layer, profile=w) for name, layer, w in branches})
 
     def _mean_gates(self, batch: Batch) -> list[Tensor]:
         """(layers, experts) per sample. One at a time, or padding would count."""

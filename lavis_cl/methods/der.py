@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from lavis_cl.backbones.base import TokenLogits
+from lavis_cl.backbones.base import TokenLogits, up_to_last
 from lavis_cl.config.roles import TRAINING
 from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE
 from lavis_cl.methods.base import Batch, Loss, Step
@@ -59,7 +59,7 @@ class DER(Replay):
             columns |= {"logits": values.half(), "indices": indices.int()}
         return [
             {name: column[row, :length].to("cpu", copy=True) for name, column in columns.items()}
-            for row, length in enumerate(predicted.mask.sum(1).tolist())
+            for row, length in enumerate(up_to_last(predicted.mask).sum(1).tolist())
         ]
 
     def _logit_error(self, batch: Batch) -> Tensor:

@@ -7,7 +7,7 @@ the new expert. docs/methods.md lists what the paper leaves open and how it is s
 import logging
 import random
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, cycle, islice
@@ -18,11 +18,12 @@ from torch import Tensor, nn
 from lavis_cl.backbones.base import AdapterBatch, Backbone, Decoding, Generation
 from lavis_cl.backbones.features import Features
 from lavis_cl.config.roles import ADAPTERS, TRAINING
-from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE, one_of, require
+from lavis_cl.config.settings import BELOW_ONE, NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.datasets.records import Record
 from lavis_cl.methods.base import Batch, Kept, Loss, Method, TaskData, text_bytes
-from lavis_cl.methods.experts import ExpertAdapter, Experts
+from lavis_cl.methods.experts import ExpertAdapter, Experts, Route
 from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
+from lavis_cl.methods.parts.open_router import OpenRouter
 from lavis_cl.methods.parts.ridge import RidgeRouter
 from lavis_cl.methods.parts.router import LstmRouter
 from lavis_cl.methods.registry import register_method, register_preset
@@ -46,7 +47,8 @@ class DualMoESettings:
     question_decoding: Annotated[QuestionDecoding, TRAINING] = field(default_factory=QuestionDecoding)
     question_lr_scale: Annotated[float, TRAINING, POSITIVE] = 1.0
     answer_table_size: Annotated[int, TRAINING, POSITIVE] = 100
-    router: Annotated[str, ADAPTERS, one_of("lstm", "ridge")] = "lstm"
+    router: Annotated[str, ADAPTERS, one_of("lstm", "ridge", "open")] = "lstm"
+    give_away: Annotated[float | None, TRAINING, BELOW_ONE] = 0.01  # for the open router
     ridge_penalty: Annotated[float, TRAINING] = 0.01
     ridge_temperature: Annotated[float, TRAINING, POSITIVE] = 0.1
     router_width: Annotated[int, TRAINING, POSITIVE] = 128
@@ -75,11 +77,13 @@ class DualMoE(Experts, Method):
 
     def __init__(self, backbone: Backbone, settings: DualMoESettings) -> None:
         super().__init__(backbone, settings)
-        self.router: LstmRouter | RidgeRouter = (
-            RidgeRouter(settings.ridge_penalty, settings.ridge_temperature)
-            if settings.router == "ridge"
-            else LstmRouter(settings.router_width)
-        )
+        routers: dict[str, Callable[[], Any]] = {
+            "lstm": partial(LstmRouter, settings.router_width),
+            "ridge": partial(RidgeRouter, settings.ridge_penalty, settings.ridge_temperature),
+            "open": partial(OpenRouter, backbone, settings.give_away),
+        }
+        self.router = routers[settings.router]()
+        self.sees_images = isinstance(self.router, OpenRouter)
         self.answer_tables: list[dict[str, int]] = []  # per expert
         self._report: dict[str, Any] = {}
 
@@ -139,7 +143,13 @@ class DualMoE(Experts, Method):
         self.answer_tables.append(dict(answers.most_common(self.settings.answer_table_size)))
         if isinstance(self.router, RidgeRouter):
             self.router.learn(self._cleaned(record.question for record in task.records))
+        elif self.sees_images:
+            self.router.learn(task)
         return self._report
+
+    def route_samples(self, features: Features, questions: Sequence[str]) -> list[Route]:
+        route = self.router.route_samples if self.sees_images else super().route_samples
+        return route(features, questions)
 
     def route(self, questions: Sequence[str]) -> list[int]:
         return self.router.route(self._cleaned(questions))
@@ -171,7 +181,7 @@ class DualMoE(Experts, Method):
 
     def restore_state(self, state: dict[str, Any]) -> None:
         self.answer_tables = state["answer_tables"]
-        if isinstance(self.router, RidgeRouter):
+        if not isinstance(self.router, LstmRouter):
             self.router.restore_state(state)
 
     def kept(self) -> Kept:
@@ -184,7 +194,7 @@ class DualMoE(Experts, Method):
         return [*map(self.backbone.clean_question, questions)]
 
     def _router_sums(self) -> dict[str, Tensor]:
-        return self.router.export_state() if isinstance(self.router, RidgeRouter) else {}
+        return {} if isinstance(self.router, LstmRouter) else self.router.export_state()
 
     def _writing_prompts(self, expert: int, answers: Sequence[Sequence[str]]) -> list[str]:
         return [VQG_PROMPT.format(task=self.tasks[expert], answers=", ".join(options)) for options in answers]

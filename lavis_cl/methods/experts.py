@@ -1,7 +1,7 @@
 """The interface of methods that send each question to the expert of one task."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from lavis_cl.backbones.base import Generation
@@ -15,6 +15,15 @@ EXPERT_HOOKS = ("route", "answer_as", "confidences", "write_as")
 class Answer:
     text: str
     expert: int | None = None  # the index of the task whose expert answered, for methods that route
+    declined: bool | None = None  # whether the bare backbone answered, for routers that can leave a question to it
+    confidence: float | None = None  # of a router that sees the image
+
+
+@dataclass(frozen=True)
+class Route:
+    expert: int  # the likeliest, even where the router has `declined` to use it
+    confidence: float | None = None
+    declined: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -35,8 +44,14 @@ class Experts:
     # after its task. The runner then reuses them. It is not inherited, since a subclass may well break it.
     experts_are_final: ClassVar[bool] = False
 
+    sees_images: bool = False  # whether `route_samples` takes the place of `route` and `confidences`
+
     def route(self, questions: Sequence[str]) -> list[int]:
         raise NotImplementedError
+
+    def route_samples(self, features: Features, questions: Sequence[str]) -> list[Route]:
+        """For a router that looks at the image too, or that can decline."""
+        return [*map(Route, self.route(questions))]
 
     def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
         raise NotImplementedError
@@ -55,14 +70,19 @@ class Experts:
         return None
 
     def answer(self, features: Features, questions: Sequence[str]) -> list[Answer]:
-        return self.answer_routed(self.route(questions), features, questions)
+        routes = self.route_samples(features, questions)
+        answers = self.answer_routed([None if r.declined else r.expert for r in routes], features, questions)
+        return [replace(a, declined=r.declined, confidence=r.confidence) for a, r in zip(answers, routes, strict=True)]
 
-    def answer_routed(self, routes: Sequence[int], features: Features, questions: Sequence[str]) -> list[Answer]:
-        """Each question goes to `answer_as` of the expert that `routes` names for it."""
+    def answer_routed(
+        self: Any, routes: Sequence[int | None], features: Features, questions: Sequence[str]
+    ) -> list[Answer]:
+        """Each question goes to `answer_as` of the expert that `routes` names for it, or else to the bare backbone."""
         answers: dict[int, Answer] = {}
         for expert in set(routes):
             rows = [row for row, route in enumerate(routes) if route == expert]
-            texts = self.answer_as(expert, features[rows], [questions[row] for row in rows])
+            answer = self.answer_with if expert is None else self.answer_as
+            texts = answer(expert, features[rows], [questions[row] for row in rows])
             answers |= {row: Answer(text, expert) for row, text in zip(rows, texts, strict=True)}
         return [answers[row] for row in range(len(questions))]
 

@@ -17,15 +17,21 @@ class Preset(NamedTuple):
 
 METHODS: dict[str, type[Method]] = {}
 PRESETS: dict[str, Preset] = {}
+_REPLACEABLE: dict[str, type[Method]] = {}
 
 
-def register_method(name: str) -> Callable[[M], M]:
-    """Makes a method available as `model.method.name`."""
+def register_method(name: str, replaceable: bool = False) -> Callable[[M], M]:
+    """Makes a method available as `model.method.name`.
+
+    Ours are `replaceable` if they came after the first release, since a user's file may have had their name first.
+    """
 
     def register(method: M) -> M:
-        if name in METHODS:
+        if name in METHODS and _REPLACEABLE.get(name) is not METHODS[name]:
             raise UserError(f"a method named '{name}' is registered already; choose another name")
         METHODS[name] = method
+        if replaceable:
+            _REPLACEABLE[name] = method
         return method
 
     return register

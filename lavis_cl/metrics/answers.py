@@ -20,7 +20,7 @@ def normalize(answer: str) -> str:
     return with_plain_words(without_punctuation(_trim(answer)))
 
 
-def _leave_one_out(matches: Sequence[bool]) -> float:
+def leave_one_out(matches: Sequence[bool]) -> float:
     """Leaves out each reference in turn, scores min(1, matches among the rest / 3), and averages."""
     total = sum(matches)
     return sum(min(1.0, (total - match) / 3) for match in matches) / len(matches)
@@ -33,7 +33,7 @@ def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """
     clean = without_punctuation if len(set(references)) > 1 else str
     answer = normalize(prediction)
-    return _leave_one_out(
+    return leave_one_out(
         [clean(r) == answer and bool(answer or not r or _fold(r) == _fold(prediction)) for r in references]
     )
 
@@ -41,12 +41,12 @@ def vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
 def official_vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """The official evaluator since 2021: both sides are normalised, but only when the references disagree."""
     clean = normalize if len(set(map(_trim, references))) > 1 else _trim
-    return _leave_one_out([clean(reference) == clean(prediction) for reference in references])
+    return leave_one_out([clean(reference) == clean(prediction) for reference in references])
 
 
 def normalized_vqa_accuracy(prediction: str, references: Sequence[str]) -> float:
     """For votes that nobody has tidied: both sides are always normalised."""
-    return _leave_one_out([_same_when_normalized(prediction, reference) for reference in references])
+    return leave_one_out([_same_when_normalized(prediction, reference) for reference in references])
 
 
 def _same_when_normalized(prediction: str, reference: str) -> bool:
@@ -102,4 +102,4 @@ SCORERS: dict[str, Scorer] = {
 
 def fewest_references(scorer: str) -> int:
     """With fewer, not even a perfect answer scores 1."""
-    return 4 if scorer in ("vqa", "vqa_official", "vqa_normalized") else 1
+    return 4 if scorer in ("vqa", "vqa_official", "vqa_normalized", "coin_textvqa") else 1

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 Matrix = Sequence[Sequence[float]]
-METRICS = ("ap", "af", "faa", "caa", "ffm", "bwt", "gain")
+METRICS = ("ap", "af", "faa", "caa", "ffm", "bwt", "gain", "mft", "mfn", "maa")
 
 
 def mean_or_none(values: Iterable[float]) -> float | None:
@@ -20,14 +20,22 @@ def forgetting(matrix: Matrix, count_last_row: bool = False) -> list[float]:
 
 def summarize_row(row: Sequence[float], zero_shot: Sequence[float]) -> dict[str, float | None]:
     """The metrics that need only the final accuracies. The others are `None`."""
-    return dict.fromkeys(METRICS) | {"ap": fmean(row), "faa": fmean(row), "gain": fmean(row) - fmean(zero_shot)}
+    final = dict.fromkeys(("ap", "faa", "mfn"), fmean(row))
+    return dict.fromkeys(METRICS) | final | {"gain": fmean(row) - fmean(zero_shot)}
 
 
 def summarize(matrix: Matrix, zero_shot: Sequence[float]) -> dict[str, float | None]:
-    """AP and AF as in VQACL; FAA, CAA and FFM as in ZAF; BWT as in GEM."""
+    """AP and AF as in VQACL; FAA, CAA and FFM as in ZAF; MFT, MFN and MAA as in MCITlib; BWT as in GEM, over T - 1."""
     return summarize_row(matrix[-1], zero_shot) | {
         "af": mean_or_none(forgetting(matrix)),
         "caa": fmean(map(fmean, matrix)),
+        "maa": fmean(map(fmean, matrix)),
+        "mft": fmean(row[task] for task, row in enumerate(matrix)),
         "ffm": mean_or_none(forgetting(matrix, count_last_row=True)),
         "bwt": mean_or_none(matrix[-1][task] - matrix[task][task] for task in range(len(matrix) - 1)),
     }
+
+
+def forward_transfer(full_matrix: Matrix, zero_shot: Sequence[float]) -> float | None:
+    """As in GEM: the mean, over all tasks but the first, of the accuracy just before learning it less the zero-shot."""
+    return mean_or_none(full_matrix[task - 1][task] - zero_shot[task] for task in range(1, len(full_matrix)))

@@ -3,11 +3,8 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean, variance
-
-from lavis_cl.metrics.answers import SCORERS
-from lavis_cl.metrics.disjoint import Styles, restore
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +21,7 @@ class Prediction:
     prediction: str
     expert: str | None  # the task whose expert answered
     score: float = 0.0
-
-    def scored(self, scorer: str, undo: Styles | None = None) -> "Prediction":
-        answer = restore(self.prediction, undo) if undo else self.prediction
-        score = SCORERS[scorer](answer, self.references)
-        return self if score == self.score else replace(self, score=score)  # so that a reused answer is held once
+    declined: bool | None = None  # whether it was left to the bare backbone, by a router that can do so
 
 
 def by_task(predictions: Iterable[Prediction]) -> dict[str, list[Prediction]]:

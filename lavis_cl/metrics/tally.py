@@ -6,21 +6,31 @@ A stage is one pass over the questions, and one file of predictions.
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from typing_extensions import TypedDict
 
-from lavis_cl.metrics.continual import METRICS, forgetting, mean_or_none, summarize, summarize_row
+from lavis_cl.metrics.continual import METRICS, forgetting, forward_transfer, mean_or_none, summarize, summarize_row
 from lavis_cl.metrics.predictions import Prediction, accuracy, by_task, percent
 
 ZERO_SHOT, CHECKPOINT, SHUFFLED = "zero_shot", "checkpoint", "shuffled_images"
 COMPOSITIONAL, COMPOSITIONAL_ZERO_SHOT = "compositional", "compositional_zero_shot"
+GENERAL, TRUE_TASK = "general", "true_task"
 Stage = Mapping[str, Sequence[Prediction]]  # by task
+_IF_KNOWN = Field(exclude_if=lambda value: value is None)
 
 
 def after_task(learned: int) -> str:
     return f"task_{learned:02d}"
+
+
+def general_after(learned: int) -> str:
+    return f"{GENERAL}_{learned:02d}"
+
+
+def future_after(learned: int) -> str:
+    return f"future_{learned:02d}"
 
 
 def is_row(stage: str) -> bool:
@@ -50,6 +60,26 @@ class ExpertScores(BaseModel):
     oracle: list[float]
 
 
+class GeneralScores(BaseModel):
+    questions: int
+    zero_shot: float
+    accuracy: float  # the latest
+    after_each_task: list[float]
+    declined: Annotated[float | None, _IF_KNOWN] = None
+
+
+class CorrectedScores(BaseModel):
+    """With a corrected scorer in place of each official one that has a defect."""
+
+    scorers: dict[str, str]
+    zero_shot: list[float]
+    matrix: list[list[float]]
+    metrics: dict[str, float | None]
+
+    def differ_from(self, official: "Scores") -> bool:
+        return (self.zero_shot, self.matrix) != (official.zero_shot, official.matrix)
+
+
 class Scores(BaseModel, frozen=True):
     """docs/formats.md describes each field."""
 
@@ -64,6 +94,11 @@ class Scores(BaseModel, frozen=True):
     novel_composition: dict[str, Any] | None
     experts: ExpertScores | None
     stages: dict[str, int]
+    general: Annotated[GeneralScores | None, _IF_KNOWN] = None
+    declined: Annotated[list[float] | None, _IF_KNOWN] = None  # of each task's own questions, in the last row
+    true_task: Annotated[list[float] | None, _IF_KNOWN] = None
+    full_matrix: Annotated[list[list[float]] | None, _IF_KNOWN] = None
+    corrected: Annotated[CorrectedScores | None, _IF_KNOWN] = None
 
 
 def tally(
@@ -79,6 +114,10 @@ def tally(
     if complete:
         is_sequence = CHECKPOINT not in stages and len(matrix) == len(tasks)
         metrics = summarize(matrix, zero_shot) if is_sequence else summarize_row(matrix[-1], zero_shot)
+    full_matrix = None
+    if any(name.startswith("future_") for name in stages):
+        full_matrix = [row + _row(stages.get(future_after(len(row)), {}), tasks) for row in matrix]
+        metrics |= {"fwt": forward_transfer(full_matrix, zero_shot)} if complete else {}
     composing = [stage for name, stage in stages.items() if name.startswith(f"{COMPOSITIONAL}_expert_")]
     return Scores(
         complete=complete,
@@ -96,7 +135,27 @@ def tally(
         novel_composition=_novel_composition(rows, tasks, **novel) if novel and complete else None,
         experts=_experts([stage for name, stage in stages.items() if name.startswith("expert_")], tasks),
         stages={name: len(lines) for name, lines in predictions.items()},
+        general=_general([lines for name, lines in predictions.items() if name.startswith(GENERAL)]),
+        declined=[share for task in tasks if (share := _declined(rows[-1].get(task, ()))) is not None] or None
+        if rows
+        else None,
+        true_task=_row(stages[TRUE_TASK], tasks) if TRUE_TASK in stages else None,
+        full_matrix=full_matrix,
     )
+
+
+def _declined(predictions: Sequence[Prediction]) -> float | None:
+    return (
+        percent(bool(p.declined) for p in predictions) if predictions and predictions[0].declined is not None else None
+    )
+
+
+def _general(stages: Sequence[Sequence[Prediction]]) -> GeneralScores | None:
+    if not stages:
+        return None
+    zero_shot, *later = map(accuracy, stages)
+    latest: dict[str, Any] = {"accuracy": accuracy(stages[-1]), "declined": _declined(stages[-1])}
+    return GeneralScores(questions=len(stages[0]), zero_shot=zero_shot, after_each_task=later, **latest)
 
 
 def _row(stage: Stage, tasks: Sequence[str]) -> list[float]:
@@ -109,7 +168,7 @@ def _control(stage: Stage, tasks: Sequence[str]) -> list[float | None]:
 
 
 def _routing(stage: Stage, tasks: Sequence[str]) -> list[float] | None:
-    if all(p.expert is None for lines in stage.values() for p in lines):
+    if all(p.expert is None and not p.declined for lines in stage.values() for p in lines):
         return None
     return [percent(p.expert == task for p in stage[task]) for task in tasks if task in stage]
 

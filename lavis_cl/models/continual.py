@@ -3,15 +3,15 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from omegaconf import OmegaConf
-from PIL import Image
 from torch import Tensor, nn
 
 from lavis_cl.backbones.features import Features, OfOneImage, converted, stack, unstack
@@ -86,7 +86,7 @@ class ContinualModel(nn.Module):
             loss = self.method.updates()[update](batch)
         return {"loss": loss.total, "terms": {name: t.detach() for name, t in loss.terms.items()}, "notes": loss.notes}
 
-    def image_processor(self, section: Mapping[str, Any]) -> Callable[[Image.Image], OfOneImage]:
+    def image_processor(self, section: Mapping[str, Any]) -> Callable[[Any], OfOneImage]:
         """The backbone's own, or else the one that the section names."""
         return self.backbone.own_processor or build_processor(section)
 
@@ -112,6 +112,16 @@ class ContinualModel(nn.Module):
             if self.method.tasks:
                 return self.method.answer(features, questions)
             return [Answer(text) for text in self.method.answer_with(None, features, questions)]
+
+    @contextmanager
+    def answering_up_to(self, tokens: int | None) -> Iterator[None]:
+        """For a task with its own length of answer. With `None`, the model's holds."""
+        usual = self.backbone.settings.decoding
+        self.backbone.settings.decoding = replace(usual, max_new_tokens=tokens) if tokens else usual
+        try:
+            yield
+        finally:
+            self.backbone.settings.decoding = usual
 
     def learned_tensors(self) -> dict[str, Tensor]:
         """Every adapter, old or new, and the method's own tensors. They share memory with the model."""

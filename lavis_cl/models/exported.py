@@ -57,7 +57,7 @@ def write_adapter(
     folder: Path, tensors: Mapping[str, Tensor], lora: Mapping[str, Any], base: str | None, copied: Collection[str] = ()
 ) -> None:
     """`copied` names the whole modules among the tensors."""
-    config = LoraSettings(**lora).for_peft(sorted({key.rsplit(".", 2)[0] for key in tensors if ".lora_" in key}))
+    config = LoraSettings(**lora).for_peft(sorted({key.partition(".lora_")[0] for key in tensors if ".lora_" in key}))
     config.inference_mode, config.base_model_name_or_path, config.modules_to_save = True, base, [*copied] or None
     config.save_pretrained(folder)
     weights = tensor_bytes({f"base_model.model.{key}": tensor for key, tensor in tensors.items()})

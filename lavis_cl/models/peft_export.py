@@ -69,8 +69,9 @@ def _export(checkpoint: Checkpoint, choice: Choice, tensors: dict[str, Tensor], 
         "config_changes": base.config_changes if base else {},
         "image_processor": scoring_processor(checkpoint),
     }
+    copied = ["text_decoder.cls"] if model.get("train_answer_head") else []
     with replacing(out.resolve()) as folder:
-        write_adapter(folder, tensors, model["lora"], base.source if base else None)
+        write_adapter(folder, tensors, model["lora"], base.source if base else None, copied)
         write_json(folder / "inference.json", inference)
         if preprocessor:
             write_json(folder / "preprocessor_config.json", preprocessor)

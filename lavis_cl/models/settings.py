@@ -68,6 +68,12 @@ class ModelSettings:
 
     def check_fits(self, checkpoint: Checkpoint) -> None:
         """Refuses settings under which the stored tensors would load, and then mean something else."""
+        is_ours = self.method_class.__module__.startswith("lavis_cl.")
+        if is_ours and checkpoint.metadata.run.method_file_sha256:
+            name = checkpoint.metadata.model["method"]["name"]
+            raise UserError(
+                f"{checkpoint.folder} was trained with a '{name}' of your own, which needs model.method_file"
+            )
         roles, refused = self.roles, []
         changed = differences({"model": self.filled(checkpoint.project()["model"])}, {"model": self.as_section()})
         for key, text in changed.items():

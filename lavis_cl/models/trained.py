@@ -17,6 +17,7 @@ from lavis_cl.config.settings import as_dict, literal, parse_settings
 from lavis_cl.datasets.images import as_seen, check_image_file, decode_image
 from lavis_cl.datasets.processors import scoring_processor
 from lavis_cl.datasets.readers.own import as_typed
+from lavis_cl.datasets.records import CHOICES, LINE_BREAKS, Question, annotated
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods.experts import as_experts
 from lavis_cl.methods.parts.fusion import well_formed
@@ -37,6 +38,7 @@ class Reply:
     written: str  # by the model: with disjoint answers, it has the task's prefix or code
     expert: str | None  # the task whose expert answered, for methods that route
     confidence: float | None  # the router's probability for that expert
+    declined: bool = False  # the router left the question to the bare backbone
 
 
 class TrainedModel:
@@ -54,25 +56,28 @@ class TrainedModel:
         dtype = choose_dtype(self._run.precision, device)
         self._model = ContinualModel.from_checkpoint(checkpoint, chosen.get("model", {}), device, dtype)
         self._transform, self._styles = self._model.image_processor(scoring_processor(checkpoint)), checkpoint.styles
+        kinds = {kind for run in checkpoint.lineage for kind in run.benchmark.record_kinds}
+        self._keeps_lines = bool(kinds & {CHOICES, LINE_BREAKS})  # a question is read as those of its training were
         self.tasks: list[str] = checkpoint.tasks
 
-    def ask(self, image: Picture, question: str) -> Reply:
-        return next(self.ask_each([(image, question)]))
+    def ask(self, image: Picture | None, question: str, instruction: str | None = None) -> Reply:
+        return next(self.ask_each([(image, question)], instruction))
 
-    def ask_each(self, pairs: Iterable[tuple[Picture, str]]) -> Iterator[Reply]:
-        """For (image, question) pairs, in batches of `run.batch_size_eval`."""
+    def ask_each(self, pairs: Iterable[tuple[Picture | None, str]], instruction: str | None = None) -> Iterator[Reply]:
+        """For (image, question) pairs, in batches of `run.batch_size_eval`. `instruction` replaces the model's."""
         left = iter(pairs)
         while batch := list(islice(left, self._run.batch_size_outside_runs)):
-            questions = [self._checked(question) for _, question in batch]
+            questions = [annotated(Question, self._checked(q, image), instruction=instruction) for image, q in batch]
             answers = self._model.answer(self._features([image for image, _ in batch]), questions)
-            with torch.no_grad():
-                confidences = as_experts(self._model.method).confidences(questions)
+            confidences: Sequence[float | None] = [answer.confidence for answer in answers]
+            if None in confidences:
+                with torch.no_grad():
+                    confidences = as_experts(self._model.method).confidences(questions)
             for answer, confidence in zip(answers, confidences, strict=True):
                 expert = None if answer.expert is None else self.tasks[answer.expert]
-                is_styled = expert is None or expert in self._styles
-                yield Reply(
-                    restore(answer.text, self._styles) if is_styled else answer.text, answer.text, expert, confidence
-                )
+                is_styled = not answer.declined and (expert is None or expert in self._styles)
+                plain = restore(answer.text, self._styles) if is_styled else answer.text
+                yield Reply(plain, answer.text, expert, confidence, bool(answer.declined))
 
     def write_questions(self, image: Picture, expert: str, count: int = 5) -> list[str]:
         """Up to `count` different ones, of the kind that the expert of that task has learned. `run.seed` fixes them."""
@@ -88,8 +93,10 @@ class TrainedModel:
         candidates, _ = well_formed([""] * len(written), written)
         return [candidate.question for candidate in candidates[:count]]
 
-    def _checked(self, question: str) -> str:
-        question, backbone = as_typed(question, "the question"), self._model.backbone
+    def _checked(self, question: str, image: Picture | None) -> str:
+        question, backbone = as_typed(question, "the question", self._keeps_lines), self._model.backbone
+        if image is None and not backbone.chats:
+            raise UserError(f"{self._model.settings.arch} cannot answer without an image")
         if backbone.count_cut([backbone.prompt(question)]):
             raise UserError(
                 f"the question that begins {question[:40]!r} is longer than model.max_text_tokens; shorten it, or "
@@ -97,7 +104,7 @@ class TrainedModel:
             )
         return question
 
-    def _features(self, images: Sequence[Picture]) -> Features:
+    def _features(self, images: Sequence[Picture | None]) -> Features:
         """An image that comes several times is encoded once."""
         keys = [id(image) if isinstance(image, Image.Image) else image for image in images]
         distinct = dict(zip(keys, images, strict=True))
@@ -105,7 +112,9 @@ class TrainedModel:
         return features[[list(distinct).index(key) for key in keys]]
 
 
-def _open(image: Picture) -> Image.Image:
+def _open(image: Picture | None) -> Image.Image | None:
+    if image is None:
+        return None
     if isinstance(image, Image.Image):
         return as_seen(image)
     path = user_path(image)

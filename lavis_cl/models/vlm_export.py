@@ -33,6 +33,8 @@ def export_vlm(
     settings, lora, trained = backbone.settings, checkpoint.metadata.model["lora"], checkpoint.metadata.run.backbone
     if settings.random_weights and not merge:
         raise UserError("no stock model has this run's random weights; add --merge to write them too")
+    if settings.vision_model and not merge:
+        raise UserError("this run's model was put together from parts; add --merge to write it as a whole")
     source, precision = locate(settings.pretrained), trained.precision if trained else "float32"
     source = str(Path(source).absolute()) if Path(source).exists() else source
     inference: dict[str, Any] = inference_settings(checkpoint, choice) | {"base_model": source}
@@ -54,6 +56,7 @@ def export_vlm(
         backbone.own_processor.stock.save_pretrained(folder)
         write_json(folder / "inference.json", inference)
         flags = {"is_merged": merge, "is_quantized": is_quantized, "is_remote": settings.trust_remote_code}
+        flags["pads"] = settings.pad_to_square
         lowers = settings.question_cleaning == "lowercase"
         write_readme(folder, "vlm.md.jinja", checkpoint, choice, lowers=lowers, **flags)
 

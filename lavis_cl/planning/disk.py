@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from lavis_cl.backbones.features import OfOneImage
-from lavis_cl.datasets.images import decode_image
+from lavis_cl.datasets.inputs import decode_input
 from lavis_cl.datasets.shards import describe, write_shards
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.planning.workload import Part, Workload
@@ -44,7 +44,7 @@ def feature_bytes(experiment: Experiment, work: Workload, model: ContinualModel)
         if count and can_cache(model, processors[mode]):
             images = list(work.images.values())
             images = images[:: max(1, len(images) // ENCODED_IMAGES)] if model.backbone.own_processor else images[:1]
-            pixels = [model.image_processor(processors[mode])(decode_image(one.read(), one.name)) for one in images]
+            pixels = [model.image_processor(processors[mode])(decode_input(one.read(), one.name)) for one in images]
             total += count * fmean(_stored_bytes(model.encode_each([one])[0]) for one in pixels)
     return total
 

@@ -20,7 +20,7 @@ from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.unlabelled import UNLABELLED
 from lavis_cl.methods.base import Batch, Step
 from lavis_cl.methods.experts import promises_final_experts
-from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.planning.workload import Part, Workload
 from lavis_cl.runners.batch_sizes import EVAL, TRAIN
@@ -69,7 +69,7 @@ class Rehearsal:
         self._in_trials = 0.0  # seconds, which so can be told from the rest of a hook
         sizes = self.sources["eval"].sizes.sizes
         sizes[TRAIN] = min(sizes[TRAIN], math.ceil(self._run.step_size(work.ranks) / work.ranks))
-        self._score([*work.of(self._run.eval_split), *work.of(COMPOSITIONAL)])
+        self._score([*work.of(self._run.eval_split), *work.of(COMPOSITIONAL), *work.of(GENERAL)])
 
     def learn(self, tasks: Sequence[str]) -> None:
         """Learns and scores the tasks that the model has just added."""
@@ -77,17 +77,25 @@ class Rehearsal:
         unlabelled = [Sample(r, part.images[r.image]) for part in work.of(UNLABELLED) for r in part.records]
         current = _RehearsedTask(" + ".join(tasks), work.of("train", tasks), unlabelled, self._model, self.sources)
         current.rehearsal = self
+        if len(method.tasks) > len(tasks):
+            self._model.backbone.adapters.freeze_copies(self._model.backbone.first_task_modules())
         with self._hook():
             records = method.begin_task(current)
-        self._train(current, records, work.steps(tasks, records))
+        self._train(current, records, work.steps(tasks, records), self._run.for_tasks(tasks).max_epoch)
         with self._hook():
             method.end_task(current)
         self._score(work.of(self._run.eval_split, tasks if promises_final_experts(method) else method.tasks))
+        future = [
+            part for part in work.of(self._run.eval_split) if part not in work.of(self._run.eval_split, method.tasks)
+        ]
+        self._score(work.of(GENERAL) + future * self._run.score_future)
 
     def finish(self) -> None:
         """The finished model's measurements, and the image encoder's work."""
         method, tests, composed = self._model.method, self._work.of(self._run.eval_split), self._work.of(COMPOSITIONAL)
         self._score(composed + tests * self._run.shuffled_control)
+        if method.has_experts and not promises_final_experts(method):
+            self._score(tests, expert=0)  # with the true task given
         if self._run.score_experts and method.has_experts:
             self._score(tests, len(method.tasks) - promises_final_experts(method), expert=0)
             self._score(composed, len(method.tasks), expert=0)
@@ -146,9 +154,10 @@ class Rehearsal:
         for part in parts:
             places = batching_order(part.records, self._model.backbone.shares_images)
             records = [part.records[row] for row in sorted(range(len(places)), key=places.__getitem__)]
-            self.sampled_map(partial(predict, self._model, expert=expert), part.images, records, "scoring", times)
+            with self._model.answering_up_to(self._work.info.answer_tokens.get(part.task)):
+                self.sampled_map(partial(predict, self._model, expert=expert), part.images, records, "scoring", times)
 
-    def _train(self, task: CurrentTask, records: Sequence[Record], steps: int) -> None:
+    def _train(self, task: CurrentTask, records: Sequence[Record], steps: int, epochs: int) -> None:
         model, source = self._model.train(), self.sources["train"]
         fit_batch_size(model, task, source.sizes, records)
         optimizer = build_optimizer(model, self._run)
@@ -165,7 +174,7 @@ class Rehearsal:
                 model.method.after_step(Step(batch.records, notes, next(numbers), max(steps, TRIAL_BATCHES)))
 
         batches = chunks(random.Random(0).sample(records, len(records)), source.sizes[TRAIN])
-        self.trial(source, task.images, batches, step, "training", self._run.max_epoch)
+        self.trial(source, task.images, batches, step, "training", epochs)
         self.steps += steps
         model.eval()
 

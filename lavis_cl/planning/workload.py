@@ -12,6 +12,7 @@ from lavis_cl.datasets.records import Record
 from lavis_cl.datasets.shard_cache import ShardRequest
 from lavis_cl.datasets.unlabelled import unlabelled_request
 from lavis_cl.runners.experiment import Experiment
+from lavis_cl.runners.preflight import check_records
 from lavis_cl.runners.steps import by_object_group
 
 
@@ -52,6 +53,7 @@ class Workload:
         self.images: dict[tuple[int, str], SourceImage] = {}  # each once
         self.parts = [*map(self._part, requests)]
         self.info, self.tasks = builder.info(self.run.eval_split), builder.tasks
+        check_records(experiment, self.info)
 
     def _part(self, request: ShardRequest) -> Part:
         split, task, records, source = request
@@ -68,4 +70,6 @@ class Workload:
         groups = [real if records is None else records]
         if self.info.object_groups and len(tasks) == 1:
             groups = list(by_object_group(groups[0], real, 0).values())
-        return self.run.max_epoch * sum(math.ceil(len(group) / self.run.step_size(self.ranks)) for group in groups)
+        return self.run.for_tasks(tasks).max_epoch * sum(
+            math.ceil(len(group) / self.run.step_size(self.ranks)) for group in groups
+        )

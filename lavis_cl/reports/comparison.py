@@ -68,7 +68,8 @@ class Entry(StoredRun):
             "split": results.split,
             "scored questions": sorted(results.data_sha256[results.split].items()),
             "training questions": training_data,
-            "scorer": results.scorer,
+            "scorer": [results.scorer, sorted(results.benchmark.task_scorers.items())],
+            "lengths of answers": sorted(results.benchmark.answer_tokens.items()),
             "backbone": [backbone.fingerprint, backbone.file_sha256],
             "precision": backbone.precision,
             "image processor": results.dataset_settings["vis_processor"].get("eval"),
@@ -84,7 +85,11 @@ class Entry(StoredRun):
         unlabelled = trained.data_sha256.get("unlabelled", {})
         others = self._settings({section: trained.config[section] for section in ("run", "model")}, TRAINING, ADAPTERS)
         return {
-            **{key: value for key, value in method.items() if role_of(f"model.{key}", roles) != FREE},
+            **{
+                key: value
+                for key, value in method.items()
+                if role_of(f"model.{key}", roles) != FREE and (f"model.{key}", value) not in UNSTATED
+            },
             "method.file": (trained.method_file_sha256 or "")[:8] or None,
             "method.evaluated_with": self._edited_method,
             "method.unlabelled": [f"{name} {sha[:6]}" for name, sha in unlabelled.items()] or None,

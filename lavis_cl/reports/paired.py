@@ -24,7 +24,7 @@ def _tests(run: Entry) -> dict[_Test, Mapping[str, Sequence[Prediction]]]:
 
 def _differences(pairs: Sequence[tuple[Sequence[Prediction], Sequence[Prediction]]]) -> Differences:
     scores = np.array([np.subtract(scores_by_id(own), scores_by_id(base)) for own, base in pairs])
-    return Differences(scores, [line.image for line in sorted(pairs[0][0], key=lambda line: line.id)])
+    return Differences(scores, [line.image or line.id for line in sorted(pairs[0][0], key=lambda line: line.id)])
 
 
 def paired(comparison: Comparison) -> Table:

@@ -20,7 +20,8 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> Results:
     copy, original = StoredRun(out), run.results
     if copy.results_file.exists() and (not copy.results.rescored_from or out.samefile(run.path)):
         raise UserError(f"{out} holds results already; choose another --out")
-    results = original.model_copy(update={"scorer": scorer, "rescored_from": str(run.path)})
+    benchmark = original.benchmark.model_copy(update={"task_scorers": {}})
+    results = original.model_copy(update={"scorer": scorer, "benchmark": benchmark, "rescored_from": str(run.path)})
     stages = {stage: results.score(stage, run.predictions(stage)) for stage in results.stages}
     if min(len(p.references) for p in stages[ZERO_SHOT]) < (needed := fewest_references(scorer)):
         raise UserError(f"the scorer '{scorer}' needs {needed} answers per question, and {run.path} has fewer")
@@ -44,7 +45,7 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> Results:
     results = results.model_copy(update=dict(results.tally(stages)) | {"stages_sha256": checksums})
     copy.copy_thumbnails(run)
     for evaluation in run.evaluations():  # the report takes experts from these
-        if evaluation.results.benchmark == results.benchmark:
+        if evaluation.results.benchmark == original.benchmark:
             rescore(evaluation, scorer, out / evaluation.path.relative_to(run.path))
     copy.write_results(results)
     return results

@@ -43,8 +43,11 @@ def format_results(results: Results) -> str:
     labels = [CHECKPOINT] if CHECKPOINT in results.stages else [_after(entry) for entry in results.training]
     rows: list[tuple[str, Any]] = [("zero-shot", results.zero_shot), *zip(labels, results.matrix, strict=True)]
     rows += [("shuffled images", results.shuffled_images), ("routed right", results.routing[-1])]
+    rows += [("declined", results.declined), ("true task given", results.true_task)]
     if experts := results.experts:
         rows += [("last expert alone", experts.matrix[-1]), ("any expert right", experts.oracle)]
+    if results.corrected and results.corrected.differ_from(results):
+        rows.append(("corrected scorers", results.corrected.matrix[-1]))
     cells = [[label, *row, *[""] * (len(tasks) - len(row)), _mean(row)] for label, row in rows if row]
 
     lines = [
@@ -54,6 +57,12 @@ def format_results(results: Results) -> str:
         aligned([["", *tasks, "mean"], *cells]),
         "  ".join(f"{name.upper()} {cell_text(value)}" for name, value in results.metrics.items()),
     ]
+    if general := results.general:
+        declined = "" if general.declined is None else f", {general.declined:.2f}% left to the bare backbone"
+        lines.append(
+            f"General questions ({general.questions}): zero-shot {general.zero_shot:.2f}, "
+            f"final {general.accuracy:.2f}{declined}"
+        )
     for name, test in results.compositional.items():
         parts = [
             (f"Compositional test {name}", test),

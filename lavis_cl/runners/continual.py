@@ -179,7 +179,8 @@ class ContinualRunner:
             journal, snapshots = self._enter(self._next_task), self._snapshots()
             current = CurrentTask(name, shards, self.benchmark.unlabelled, self.model, self.sources)
             logger.info("Task %d of %d: %s, %d questions", index + 1, self._total, name, len(current.records))
-            unwritable, cut = self._check_texts(current.records)
+            with self.model.answering_up_to(max(self.benchmark.info.answer_tokens.get(task, 0) for task in tasks)):
+                unwritable, cut = self._check_texts(current.records)
             seed_everything(self.run.seed, "begin", index)
             if index:
                 self.model.backbone.adapters.freeze_copies(self.model.backbone.first_task_modules())
@@ -191,7 +192,9 @@ class ContinualRunner:
         groups: ByGroup = {None: records}
         if self.benchmark.info.object_groups and len(tasks) == 1:  # what mixes tasks mixes their groups too
             groups = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
-        trained = Training(self.model, current, self.sources["train"], self.run, curves, snapshots).run(groups)
+        trained = Training(
+            self.model, current, self.sources["train"], self.run.for_tasks(tasks), curves, snapshots
+        ).run(groups)
         with error_context(f"finishing task '{name}'"):
             seed_everything(self.run.seed, "end", index)
             report = self._finish(current)
@@ -229,7 +232,8 @@ class ContinualRunner:
                 "longer than model.decoding.max_new_tokens.",
                 *(len(unwritable), unwritable[0]),
             )
-        if cut := backbone.count_cut(text for r in records for text in (backbone.prompt(r.question), r.target)):
+        cut = backbone.count_cut(backbone.prompt(record.asked) for record in records)
+        if cut := cut + backbone.count_cut_answers(record.taught for record in records):
             logger.warning("%d of the task's texts are longer than model.max_text_tokens, and are cut.", cut)
         return len(unwritable), cut
 

@@ -15,7 +15,7 @@ from lavis_cl.models.devices import choose_dtype
 from lavis_cl.runners.continual import ContinualRunner
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.fairness import check_fair, check_held_out, teachers
-from lavis_cl.runners.preflight import check_data, check_training
+from lavis_cl.runners.preflight import check_data, check_records, check_training
 from lavis_cl.runners.process_group import process_group
 from lavis_cl.seeds import seed_everything
 from lavis_cl.storage.results import Checksums, EarlierRun, Results
@@ -74,7 +74,9 @@ def evaluation_data(experiment: Experiment) -> Benchmark:
 
 def _build(experiment: Experiment) -> Benchmark:
     source = None if experiment.checkpoint else experiment.unlabelled_source()
-    benchmark = open_benchmark(experiment.builder, experiment.run.eval_split)
+    benchmark = open_benchmark(
+        experiment.builder, experiment.run.eval_split, lambda info, _: check_records(experiment, info)
+    )
     if source:
         add_unlabelled(benchmark, experiment.builder, source)
     return benchmark

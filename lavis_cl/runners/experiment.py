@@ -77,6 +77,10 @@ class Experiment:
         self.output_dir = user_path(self.run.output_dir)
         self.model = parse_model(as_dict(merged.model))
         self.builder = self._open_builder(BUILDERS[name], merged.datasets[name])
+        if self.model.backbone_class.reads_regions != (self.builder.regions is not None):
+            key = "region_files" if hasattr(self.builder.settings, "region_files") else "regions"
+            reads = "region features, so set" if self.builder.regions is None else "pixels, so leave out"
+            raise UserError(f"{self.model.arch} reads {reads} {self.builder.key}.{key}")
         root = getattr(self.builder, "root", None)
         self.data_root = root and str(root.absolute())  # where the data lay when the run began
         if self.builder.settings.text_processor:

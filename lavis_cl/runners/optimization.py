@@ -79,7 +79,9 @@ def fit_batch_size(model: ContinualModel, task: TaskData, sizes: BatchSizes, rec
     if not sizes.is_auto(TRAIN):
         return
     by_question = heapq.nlargest(sizes[TRAIN], records, key=lambda r: (not r.generated, len(r.question)))
-    by_answer = heapq.nlargest(sizes[TRAIN], records, key=lambda r: len(r.target))
+    by_answer = heapq.nlargest(
+        sizes[TRAIN], records, key=lambda r: len(r.target) + sum(len(q + a) for q, a in r.follow_ups)
+    )
     longest = [listed[row] for row in range(len(by_answer)) for listed in (by_question, by_answer)]
 
     def trial(size: int) -> None:

@@ -3,15 +3,18 @@
 from lavis_cl.config.settings import differences
 from lavis_cl.config.user_code import file_sha256
 from lavis_cl.datasets.base import Benchmark
+from lavis_cl.datasets.records import CHOICES, LINE_BREAKS, SEVERAL_TURNS, WITHOUT_IMAGE
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods.base import Method
+from lavis_cl.metrics import captions
+from lavis_cl.metrics.scorers import CAPTIONS
 from lavis_cl.runners.experiment import Experiment
 from lavis_cl.runners.fairness import check_sequel
 from lavis_cl.runners.resuming import take_smaller_batches
 from lavis_cl.runners.schedules import SCHEDULERS
 from lavis_cl.stack import HAS_LAVIS, needs_lavis
 from lavis_cl.storage.checkpoint import Checkpoint
-from lavis_cl.storage.results import Results
+from lavis_cl.storage.results import BenchmarkInfo, Results
 from lavis_cl.storage.stored_run import StoredRun
 
 _ADVICE = "choose another run.output_dir, or delete this one"
@@ -26,6 +29,9 @@ def check_training(experiment: Experiment) -> None:
     if experiment.run.lr_sched not in SCHEDULERS:
         error = unknown("run.lr_sched", experiment.run.lr_sched, SCHEDULERS)
         raise error if HAS_LAVIS else needs_lavis(f"{error}; any other scheduler")
+    known = [*experiment.builder.all_tasks(), *(experiment.base.tasks if experiment.base else ())]
+    for task in experiment.run.task_epochs.keys() - set(known):
+        raise unknown("task in run.task_epochs", task, known)
     if experiment.base:
         _check_base(experiment, experiment.base)
     folder = StoredRun(experiment.output_dir)
@@ -45,6 +51,21 @@ def check_data(experiment: Experiment, benchmark: Benchmark) -> None:
     stored = StoredRun(experiment.output_dir).read_results()
     if stored and (changed := differences(stored.data_sha256, benchmark.checksums)):
         raise UserError(f"{experiment.output_dir} holds a run on other data ({', '.join(changed)} changed); {_ADVICE}")
+
+
+def check_records(experiment: Experiment, info: BenchmarkInfo) -> None:
+    """Refuses records that the backbone would read wrongly, and a scorer that could not run."""
+    model, kinds = experiment.model, info.record_kinds
+    for kind in (SEVERAL_TURNS, WITHOUT_IMAGE):
+        if kind in kinds and not model.backbone_class.chats:
+            raise UserError(f"the data has questions with {kind}, which {model.arch} cannot read; hf_vlm_cl can")
+    if (CHOICES in kinds or LINE_BREAKS in kinds) and model.backbone.question_cleaning == "lavis":
+        raise UserError(
+            f"the data has {' and '.join(kinds)}, and LAVIS's cleaning would drop their punctuation and all but 50 "
+            "words; set model.question_cleaning to lowercase or none"
+        )
+    if CAPTIONS in map(experiment.builder.scorer_of, experiment.builder.tasks):
+        captions.check_installed()
 
 
 def _check_resumable(experiment: Experiment, stored: Results) -> None:

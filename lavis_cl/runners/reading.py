@@ -9,7 +9,7 @@ from torch.utils.data import Dataset
 
 from lavis_cl.backbones.features import OfOneImage, converted
 from lavis_cl.backbones.uploads import upload
-from lavis_cl.datasets.images import decode_image
+from lavis_cl.datasets.inputs import decode_input
 from lavis_cl.datasets.records import ImageFile, Record
 from lavis_cl.errors import UserError
 from lavis_cl.seeds import seeded
@@ -94,7 +94,7 @@ class Reading(Dataset[Read]):
         return Packed(features), Packed(pixels)
 
     def _process(self, name: str) -> OfOneImage:
-        image = decode_image(self.images[name].read(), name)
+        image = decode_input(self.images[name].read(), name)
         try:
             return self.transform(image)
         except ValueError as error:  # Qwen-VL's refuses a very long and thin image

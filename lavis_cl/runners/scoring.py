@@ -9,15 +9,16 @@ import torch
 
 from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.base import Benchmark
-from lavis_cl.datasets.images import thumbnail
-from lavis_cl.datasets.records import ImageFile, Record
+from lavis_cl.datasets.inputs import thumbnail
+from lavis_cl.datasets.records import NO_IMAGE, ImageFile, Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
 from lavis_cl.methods.base import Batch
-from lavis_cl.methods.experts import as_experts, promises_final_experts
+from lavis_cl.methods.experts import Route, as_experts, promises_final_experts
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
+from lavis_cl.metrics.scorers import CAPTIONS
 from lavis_cl.models.continual import ContinualModel
-from lavis_cl.ranks import gather
+from lavis_cl.ranks import from_first_rank, gather
 from lavis_cl.runners.batch_sizes import EVAL
 from lavis_cl.runners.batches import BatchSource, chunks
 from lavis_cl.runners.reading import Images
@@ -46,6 +47,7 @@ def predict(model: ContinualModel, batch: Batch, expert: int | None = None) -> l
             references=record.answers,
             prediction=answer.text,
             expert=None if answer.expert is None else model.method.tasks[answer.expert],
+            declined=answer.declined,
         )
         for record, answer in zip(batch.records, answers, strict=True)
     ]
@@ -57,10 +59,10 @@ def write_thumbnail(folder: StoredRun, image: ImageFile) -> str:
 
 def shuffle_images(images: Mapping[str, StoredImage]) -> dict[str, StoredImage]:
     """Gives every name another picture, and not a copy of its own. Empty if there is no other."""
-    names = sorted(images, key=partial(stable_hash, "shuffle"))
-    if len({image.sha256 for image in images.values()}) < 2:
+    names = sorted(images.keys() - {NO_IMAGE}, key=partial(stable_hash, "shuffle"))
+    if len({images[name].sha256 for name in names}) < 2:
         return {}
-    shuffled = {}
+    shuffled = dict(images)
     for index, name in enumerate(names):
         earlier = (images[names[index - back]] for back in range(1, len(names)))
         shuffled[name] = next(image for image in earlier if image.sha256 != images[name].sha256)
@@ -90,6 +92,7 @@ class Scoring:
         self._model, self._source, self._run, self._folder, self._provenance = model, source, run, folder, provenance
         self._shards = {name: benchmark.splits[run.eval_split][name] for name in provenance.tasks}
         self._compositional = benchmark.splits.get(tally.COMPOSITIONAL, {})
+        self._general = benchmark.splits.get(tally.GENERAL, {})
         self._stages = {stage: folder.predictions(stage) for stage in stored.stages} if stored else {}
         self._checksums = dict(stored.stages_sha256) if stored else {}
         self._cut_questions = stored.cut_questions if stored else 0
@@ -108,12 +111,18 @@ class Scoring:
         self._journal, self._cut_questions = journal, self._count_cut()
         self._predict(tally.ZERO_SHOT, self._shards)
         self._predict(tally.COMPOSITIONAL_ZERO_SHOT, self._compositional)
+        self._predict(tally.general_after(0), self._general)
 
     def row(self, stage: str, tasks: Sequence[str], journal: Journal | None = None) -> None:
         """Scores `tasks`. When they are all there are, the measurements of the finished model follow."""
         self._journal = journal
         self._predict(stage, {name: self._shards[name] for name in tasks})
+        self._predict(tally.general_after(len(tasks)), self._general)
+        if self._run.score_future:
+            self._predict(tally.future_after(len(tasks)), {n: s for n, s in self._shards.items() if n not in tasks})
         if len(tasks) == len(self._shards):
+            if self._model.method.has_experts:
+                self._predict_with_true_tasks()
             self._predict(tally.COMPOSITIONAL, self._compositional)
             if self._run.shuffled_control:
                 self._predict(tally.SHUFFLED, self._shards, shuffled=True)
@@ -124,30 +133,52 @@ class Scoring:
             self._wrong = self._wrong_answers(self._stages[stage])
 
     def store(self, stage: str, predictions: Sequence[Prediction]) -> None:
-        self._stages[stage] = self._provenance.score(stage, predictions)
+        score = partial(self._provenance.score, stage, predictions)
+        starts_java = CAPTIONS in map(self._provenance.scorer_of, self._shards)
+        self._stages[stage] = from_first_rank(score) if starts_java else score()
         self._checksums[stage] = self._folder.write_predictions(stage, self._stages[stage])
 
     def go_back(self, rows: int) -> None:
         """Forgets all but the first `rows` rows of the matrix."""
-        kept = {tally.ZERO_SHOT, tally.COMPOSITIONAL_ZERO_SHOT, *[*filter(tally.is_row, self._stages)][:rows]}
+        kept = {tally.ZERO_SHOT, tally.COMPOSITIONAL_ZERO_SHOT, tally.general_after(0)}
+        for stage in [*filter(tally.is_row, self._stages)][:rows]:
+            learned = len(by_task(self._stages[stage]))
+            kept |= {stage, tally.general_after(learned), tally.future_after(learned)}
         self._stages = {stage: lines for stage, lines in self._stages.items() if stage in kept}
 
     def _predict(
         self, stage: str, shards: Mapping[str, ShardSet], shuffled: bool = False, expert: int | None = None
     ) -> None:
-        """Answers what no earlier stage has answered. Tasks share batches, unless each has images of its own."""
+        if predictions := self._answers(stage, shards, shuffled, expert):
+            self.store(stage, predictions)
+
+    def _predict_with_true_tasks(self) -> None:
+        """Each question goes to its own task's expert. No router can do better by choosing right."""
+        experts, stage = self._model.method.tasks, tally.TRUE_TASK
+        by_task = (
+            self._answers(stage, {name: part}, expert=experts.index(name)) for name, part in self._shards.items()
+        )
+        self.store(stage, [prediction for predictions in by_task for prediction in predictions])
+
+    def _answers(
+        self, stage: str, shards: Mapping[str, ShardSet], shuffled: bool = False, expert: int | None = None
+    ) -> list[Prediction]:
+        """Answers what no earlier stage has answered. Tasks share batches, unless their images or lengths differ."""
         seed_everything(self._run.seed, "score", stage)
-        is_plain = not shuffled and shards is not self._compositional
+        is_plain = not shuffled and shards is not self._compositional and shards is not self._general
         predictions = []
-        for parts in [list(shards.values())] if is_plain else [[part] for part in shards.values()]:
+        lengths, together = self._provenance.benchmark.answer_tokens, defaultdict(list)
+        for name, part in shards.items():
+            together[None if is_plain else name, lengths.get(name)].append(part)
+        for (_, length), parts in together.items():
             images = {name: image for part in parts for name, image in part.images.items()}
             records = [r for part in parts for r in part.records if set(r.combines) <= set(self._shards)]
             if shuffled and not (images := shuffle_images(images)):
                 logger.warning("Task '%s' has one test image, and so no shuffled control.", records[0].task)
                 continue
-            predictions += self._answer(stage, images, records, expert, self._known_answers() if is_plain else {})
-        if predictions:
-            self.store(stage, predictions)
+            with self._model.answering_up_to(length):
+                predictions += self._answer(stage, images, records, expert, self._known_answers() if is_plain else {})
+        return predictions
 
     def _answer(
         self,
@@ -157,7 +188,7 @@ class Scoring:
         expert: int | None,
         known: Mapping[_Key, Prediction],
     ) -> list[Prediction]:
-        experts = self._final_experts(records, expert)
+        experts = self._final_experts(images, records, expert)
         found = [known.get((record.task, record.id, name)) for record, name in zip(records, experts, strict=True)]
         reused = {row: prediction for row, prediction in enumerate(found) if prediction}
 
@@ -186,13 +217,20 @@ class Scoring:
         return {row for rows in by_expert.values() for row in rows[: None if is_final else SPOT_CHECKS_PER_EXPERT]}
 
     @torch.no_grad()
-    def _final_experts(self, records: Sequence[Record], expert: int | None) -> Sequence[str | None]:
+    def _final_experts(self, images: Images, records: Sequence[Record], expert: int | None) -> Sequence[str | None]:
         """Which expert will answer each record, if the method promises that an expert's answers never change."""
         method = self._model.method
         if not method.tasks or not promises_final_experts(method):
             return [None] * len(records)
         if expert is not None:
             return [method.tasks[expert]] * len(records)
+        if as_experts(method).sees_images:
+
+            def route(batch: Batch) -> list[Route]:
+                return as_experts(method).route_samples(batch.features, batch.questions)
+
+            chosen = self._source.map(self._model.autocast()(route), images, records, "routing")
+            return [None if to.declined else method.tasks[to.expert] for to in chosen]
         batches = chunks([record.question for record in records], self._source.sizes[EVAL])
         routes = [route for questions in batches for route in as_experts(method).route(questions)]
         return [method.tasks[route] for route in gather(routes)[0]]  # GPUs may round differently, and ranks must agree
@@ -204,8 +242,11 @@ class Scoring:
         return known if all(known[p.task, p.id, p.expert].prediction == p.prediction for p in rows) else {}
 
     def _count_cut(self) -> int:
-        backbone, parts = self._model.backbone, [*self._shards.values(), *self._compositional.values()]
-        if count := backbone.count_cut(backbone.prompt(record.question) for part in parts for record in part.records):
+        backbone, parts = (
+            self._model.backbone,
+            [*self._shards.values(), *self._compositional.values(), *self._general.values()],
+        )
+        if count := backbone.count_cut(backbone.prompt(record.asked) for part in parts for record in part.records):
             logger.warning("%d scored questions are longer than model.max_text_tokens, and are cut.", count)
         return count
 

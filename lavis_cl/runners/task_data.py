@@ -70,7 +70,9 @@ class CurrentTask:
         batches = self._sources["eval"].load(self.images, mine)
         trainable = [parameter for parameter in parameters if parameter.requires_grad]
         for batch in progress(batches, total=len(mine), desc=f"{self.name}: gradients"):
-            found = iter(torch.autograd.grad(self._model.autocast()(objective)(batch), trainable))
+            found = iter(
+                torch.autograd.grad(self._model.autocast()(objective)(batch), trainable, materialize_grads=True)
+            )
             gradients = [next(found) if p.requires_grad else torch.zeros_like(p) for p in parameters]
             total += measure(nn.utils.parameters_to_vector(gradients))
         if get_world_size() > 1:

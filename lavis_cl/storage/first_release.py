@@ -23,6 +23,10 @@ UNSTATED = [
     ("model.summary", "input"),
     ("model.adapt_all_layers", False),
     ("model.train_answer_head", False),
+    ("model.method.give_away", 0.01),
+    ("model.pad_to_square", False),
+    ("model.chat_template", "own"),
+    ("model.max_conversation_tokens", 2048),
     ("run.adam_epsilon", 1e-8),
 ]
 _PRESETS = {"dual_moe_plus": "dual_moe"}

@@ -8,7 +8,17 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from lavis_cl.config.roles import Role
 from lavis_cl.metrics.predictions import Prediction
-from lavis_cl.metrics.tally import COMPOSITIONAL, NovelProtocol, Scores, tally
+from lavis_cl.metrics.scorers import CORRECTED, scored
+from lavis_cl.metrics.tally import (
+    COMPOSITIONAL,
+    GENERAL,
+    ZERO_SHOT,
+    CorrectedScores,
+    NovelProtocol,
+    Scores,
+    is_row,
+    tally,
+)
 from lavis_cl.storage.first_release import with_roles
 
 FORMAT_VERSION = 1
@@ -29,6 +39,10 @@ class BenchmarkInfo(BaseModel, frozen=True):
     disjoint_answers: Mapping[str, Mapping[str, str]] | None = None
     conditions: dict[str, Any]  # what must be the same when a model is trained and when it is scored
     held_out: float = 0.0
+    task_scorers: Annotated[dict[str, str], _IF_ANY] = {}  # where they differ
+    answer_tokens: Annotated[dict[str, int], _IF_ANY] = {}  # of the tasks that set their own length of answer
+    record_kinds: Annotated[list[str], _IF_ANY] = []  # how any are more than an image and a short answer
+    missing_images: Annotated[dict[str, dict[str, int]], _IF_ANY] = {}  # the questions left out, by split and task
 
 
 class BackboneInfo(BaseModel, frozen=True):
@@ -166,14 +180,27 @@ class Provenance(_Conditions, frozen=True):
     # Of a rescored copy
     rescored_from: Annotated[str | None, _IF_ANY] = None
 
+    def scorer_of(self, task: str) -> str:
+        return self.benchmark.task_scorers.get(task, self.scorer)
+
     def score(self, stage: str, predictions: Sequence[Prediction]) -> list[Prediction]:
-        if stage.startswith(COMPOSITIONAL):
-            styles = self.benchmark.disjoint_answers
-            return [p.scored(self.compositional_scorers[p.task], undo=styles) for p in predictions]
-        return [prediction.scored(self.scorer) for prediction in predictions]
+        if stage.startswith((COMPOSITIONAL, GENERAL)):
+            return scored(predictions, self.compositional_scorers.__getitem__, undo=self.benchmark.disjoint_answers)
+        return scored(predictions, self.scorer_of)
 
     def tally(self, stages: Mapping[str, Sequence[Prediction]]) -> Scores:
-        return tally(stages, self.tasks, self.benchmark.novel_composition)
+        scores = tally(stages, self.tasks, self.benchmark.novel_composition)
+        mended = {task: CORRECTED[name] for task in self.tasks if (name := self.scorer_of(task)) in CORRECTED}
+        if not mended:
+            return scores
+        again = {
+            stage: [p for p in lines if p.task not in mended]
+            + scored([p for p in lines if p.task in mended], mended.__getitem__)
+            for stage, lines in stages.items()
+            if stage == ZERO_SHOT or is_row(stage)
+        }
+        figures = tally(again, self.tasks).model_dump(include={"zero_shot", "matrix", "metrics"})
+        return scores.model_copy(update={"corrected": CorrectedScores(scorers=mended, **figures)})
 
     def record(self, training: Sequence[TrainingLog]) -> TrainingRecord:
         shared = TrainingRecord.model_fields.keys() - {"training"}

@@ -20,8 +20,13 @@ R = TypeVar("R", bound="StoredRun")
 _MARK = ".lavis-cl"  # says that the folder was ours before it had results
 # The names that a run writes under. Whatever else its folder holds is the user's.
 _STAGE = r"(compositional_)?(zero_shot|expert_\d\d+)|task_\d\d+|checkpoint|compositional|shuffled_images"
+_STAGE += r"|true_task|(general|future)_\d\d+"
 PHASE = r"zero_shot_[0-9a-f]{8}|(task|scores)_\d\d+"
 _WRITTEN = rf"log\.txt|batch_sizes\.json|\.lock|predictions/({_STAGE})\.jsonl|progress/({PHASE})"
+
+
+def _stored(prediction: Prediction) -> dict[str, object]:
+    return {key: value for key, value in asdict(prediction).items() if (key, value) != ("declined", None)}
 
 
 class StoredRun:
@@ -103,7 +108,7 @@ class StoredRun:
 
     def write_predictions(self, stage: str, predictions: Sequence[Prediction]) -> str:
         """Returns their checksum."""
-        content = "".join(json.dumps(asdict(prediction)) + "\n" for prediction in predictions).encode()
+        content = "".join(json.dumps(_stored(prediction)) + "\n" for prediction in predictions).encode()
         if is_first_process():
             write_bytes(self.predictions_file(stage), content)
         return hashlib.sha256(content).hexdigest()

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
-from lavis_cl.backbones.blip2 import t5_passes
+from lavis_cl.backbones import t5_passes
 from lavis_cl.stack import HAS_LAVIS
 
 if HAS_LAVIS:

@@ -8,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lavis_cl.backbones import t5_passes
 from lavis_cl.backbones.base import Encoded
-from lavis_cl.backbones.blip2 import t5_passes
 from lavis_cl.backbones.blip2.base import Blip2Backbone
 from lavis_cl.backbones.blip2.settings import T5Settings
-from lavis_cl.backbones.search import search
 
 
 class Blip2WithT5(Blip2Backbone):
@@ -23,6 +22,7 @@ class Blip2WithT5(Blip2Backbone):
     def __init__(self, settings: T5Settings) -> None:
         super().__init__(settings)
         self.end_token_id = self.tokenizer.eos_token_id
+        self.adapted_layers_see_rows = settings.adapter_placement == "qformer"
 
     @classmethod
     def stand_in(cls, settings: T5Settings) -> T5Settings | None:
@@ -47,8 +47,4 @@ class Blip2WithT5(Blip2Backbone):
         return t5_passes.decode(self.language, inputs, mask, encoded.states, encoded.mask)
 
     def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
-        config = self.language.config
-        decoder = t5_passes.Decoder(self.language, encoded.states, encoded.mask, options["max_new_tokens"])
-        start = torch.full((len(encoded.mask), 1), config.decoder_start_token_id, device=self.device)
-        options.setdefault("forced_eos_token_id", getattr(config, "forced_eos_token_id", None))
-        return search(decoder, start, self.end_token_id, config.pad_token_id, **options)
+        return t5_passes.write(self.language, encoded.states, encoded.mask, self.end_token_id, **options)

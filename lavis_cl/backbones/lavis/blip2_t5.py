@@ -11,9 +11,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from lavis_cl.backbones.base import Encoded
 from lavis_cl.backbones.blip2.settings import T5Settings
 from lavis_cl.backbones.blip2.t5 import Blip2WithT5
-from lavis_cl.backbones.blip2.t5_passes import scales_output
 from lavis_cl.backbones.lavis.blip2 import LavisBlip2, vision_sizes
 from lavis_cl.backbones.search import OPTIONS
+from lavis_cl.backbones.t5_passes import scales_output
 
 
 @dataclass

@@ -28,7 +28,9 @@ from lavis_cl.storage.files import read_json
 _ADAPTED = re.compile(r"text_.*\.layer\.\d+\.(attention\.self\.(query|key|value)|(intermediate|output)\.dense)")
 _ADAPTED_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.(attn\.qkv|mlp\.fc[12])")
 # What `adapt_all_layers` adds to these two.
-_FURTHER = re.compile(r"text_.*\.layer\.\d+\.(crossattention\.self\.(query|key|value)|(cross)?attention\.output\.dense)")
+_FURTHER = re.compile(
+    r"text_.*\.layer\.\d+\.(crossattention\.self\.(query|key|value)|(cross)?attention\.output\.dense)"
+)
 _FURTHER_IN_VIT = re.compile(r"visual_encoder\.blocks\.\d+\.attn\.proj")
 _EMBEDDINGS = re.compile(r"text_.*\.(word|position)_embeddings")
 _HEAD = "text_decoder.cls"
@@ -137,6 +139,14 @@ class BlipVQABackbone(Backbone):
 
     def encode_images(self, pixels: Tensor) -> Tensor:
         return pixels if self.features_are_pixels else self.visual_encoder.forward_features(pixels)
+
+    def embed_images(self, features: Tensor) -> Tensor:
+        with self.adapters.use():
+            return (
+                (self.visual_encoder.forward_features(features) if self.features_are_pixels else features)
+                .float()
+                .mean(1)
+            )
 
     def encode_prompts(self, features: Tensor, prompts: Sequence[str]) -> Encoded:
         if self.features_are_pixels:

@@ -22,10 +22,11 @@ _WIDE_SEPARATOR = re.compile("[\uff0c\uff1b\uff5c\u3001]")  # as Chinese and Jap
 Doubt = Callable[[str], None]  # takes a remark on a row that may not be read as it was meant
 
 
-def as_typed(text: str, what: str) -> str:
-    """One form for all the ways to type the same words."""
+def as_typed(text: str, what: str, keep_lines: bool = False) -> str:
+    """One form for all the ways to type the same words. With `keep_lines`, each line also keeps its indentation."""
     check_text(text, what)
-    if not (text := _tidy(text)):
+    lines = (line[: len(line) - len(line.lstrip(" \t"))] + _tidy(line) for line in text.splitlines())
+    if not (text := "\n".join(map(str.rstrip, lines)).strip() if keep_lines else _tidy(text)):
         raise UserError(f"{what} is missing or empty")
     if re.search("[\0\ud800-\udfff]", text):
         raise UserError(f"{what} holds a character that is not text")
@@ -55,6 +56,11 @@ def tags_of(row: Row, key: str) -> tuple[str, ...]:
         separator = next((mark for mark in "+|;,\n" if mark in value), "+")
         value = [item for item in value.split(separator) if item.strip()]
     return _items(row, key, value)
+
+
+def list_of(row: Row, key: str) -> tuple[str, ...]:
+    value = row.fields.get(key)
+    return _items(row, key, value.split("|") if isinstance(value, str) and not _opens_list(value) else value)
 
 
 def answers_of(row: Row, doubt: Doubt, first_release: bool = False) -> tuple[str, ...]:
@@ -134,4 +140,6 @@ def _text(row: Row, key: str, value: Any) -> str:
         nested = "a list" if isinstance(value, list) else "an object"  # may be too deep to print
         found = nested if isinstance(value, list | dict) else json.dumps(value, default=str)[:60]
         raise UserError(f"{row.where}: '{key}' must be text in quotes, not {found}")
-    return as_typed(value, f"{row.where}: '{key}'")
+    return as_typed(
+        value, f"{row.where}: '{key}'", row.keeps_lines and key in ("question", "context", "answer", "answers")
+    )

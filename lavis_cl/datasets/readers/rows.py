@@ -20,7 +20,7 @@ _ENCODINGS = [
     "utf-8",
     "windows-1252",
 ]  # tried when there is no byte-order mark; the last is Excel's plain "CSV" in the West
-_HEADER_WITHIN = 20  # rows: a title may stand above the header
+HEADER_WITHIN = 20  # rows: a title may stand above the header
 _VALUE_START = re.compile(r"[^\s,\ufeff]")
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 class Row(NamedTuple):
     where: str  # file and line
     fields: dict[str, Any]  # by lower-case name
+    keeps_lines: bool = False  # whether line breaks in its texts count
 
 
 def read_rows(path: Path, columns: Sequence[str], encoding: str | None = None) -> Iterator[Row]:
@@ -57,21 +58,23 @@ def read_text(path: Path, encoding: str | None) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
-def _field_name(text: str) -> str:
+def field_name(text: str) -> str:
     return "_".join(text.casefold().split())
 
 
-def _fields(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
-    fields = {_field_name(name): value for name, value in pairs}
+def named_fields(pairs: Sequence[tuple[str, Any]]) -> dict[str, Any]:
+    fields = {field_name(name): value for name, value in pairs}
     if len(fields) < len(pairs):
-        ((name, _),) = Counter(_field_name(name) for name, _ in pairs).most_common(1)
+        ((name, _),) = Counter(field_name(name) for name, _ in pairs).most_common(1)
         raise ValueError(f"the field '{name}' occurs twice")
     return fields
 
 
 def _json_rows(path: Path, text: str) -> Iterator[Row]:
     """One list of objects, or objects one after another. Numbers stay as they were typed."""
-    decoder = json.JSONDecoder(object_pairs_hook=_fields, parse_int=str, parse_float=str, parse_constant=lambda _: None)
+    decoder = json.JSONDecoder(
+        object_pairs_hook=named_fields, parse_int=str, parse_float=str, parse_constant=lambda _: None
+    )
 
     position, counted, line = 0, 0, 1
     if text.lstrip().startswith("["):
@@ -103,8 +106,8 @@ def _table_rows(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
     try:
         header = next(reader)
         header = header[: 1 + max(index for index, name in enumerate(header) if name.strip())]
-        _fields([(name, "") for name in header if name.strip()])
-        faults = TableFaults([_field_name(name) for name in header], delimiter)
+        named_fields([(name, "") for name in header if name.strip()])
+        faults = TableFaults([field_name(name) for name in header], delimiter)
         while True:
             first = start + reader.line_num
             where = f"{path}, line {first + 1}"
@@ -117,7 +120,7 @@ def _table_rows(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
                     raise ValueError(f"more cells than the header names; put text that holds {delimiter!r} in quotes")
                 # ="007" is how a sheet is told to keep leading zeros.
                 values = (re.sub(r'^="(.*)"$', r"\1", cell) for cell in cells)
-                yield Row(where, _fields([pair for pair in zip(header, values, strict=False) if pair[0].strip()]))
+                yield Row(where, named_fields([pair for pair in zip(header, values, strict=False) if pair[0].strip()]))
     except csv.Error as error:
         raise UserError(f"{where}: a quotation mark is out of place ({error})") from None
     except ValueError as error:
@@ -128,8 +131,8 @@ def _table_rows(path: Path, text: str, columns: Sequence[str]) -> Iterator[Row]:
 
 def _find_header(path: Path, lines: Sequence[str], columns: Sequence[str]) -> tuple[int, str]:
     """The header's index, and the delimiter that splits it into the expected names."""
-    for index, line in enumerate(lines[:_HEADER_WITHIN]):
+    for index, line in enumerate(lines[:HEADER_WITHIN]):
         for delimiter in ",;\t|":
-            if set(columns) <= {_field_name(cell.strip().strip('"')) for cell in line.split(delimiter)}:
+            if set(columns) <= {field_name(cell.strip().strip('"')) for cell in line.split(delimiter)}:
                 return index, delimiter
     raise UserError(f"{path}, line 1: expected a header with the columns {' and '.join(columns)}")

@@ -1,7 +1,7 @@
 """Fields of a user's file that are not read, although their names suggest that they should be."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from lavis_cl.datasets.readers.cells import is_blank
 from lavis_cl.datasets.readers.rows import Row
@@ -12,7 +12,7 @@ _ADVICE = {
         "Answers are read from 'answer' or 'answers'."
     ),
     r"images|(image|img)_?\d+": "A question has one image, in 'image'.",
-    r"questions|question_?\d+|hint|context": "The model is given only the text in 'question'.",
+    r"questions|question_?\d+|hint|context": "Only 'question' is shown, unless the key 'fields' names a context.",
     r"qid|q_id|questionid": "If it holds the questions' ids, call it 'question_id'.",
 }
 
@@ -20,8 +20,9 @@ _ADVICE = {
 class UnreadFields:
     """Is shown the rows of one file in turn."""
 
-    def __init__(self) -> None:
-        self._judged: set[str] = set()
+    def __init__(self, read: Collection[str] = ()) -> None:
+        """`read` are further fields that this file's settings do read."""
+        self._judged = set(read)
         self._split: object = None
 
     def remarks(self, row: Row) -> Iterator[str]:
@@ -39,8 +40,7 @@ class UnreadFields:
             if _CHOICES.fullmatch(name) or (name == "a" and "b" in given):
                 yield (
                     f"the field '{name}' is ignored. The model never sees the choices, and an answer that is an index "
-                    "or a letter is learned and scored as that very text. Write the choices into the question, and "
-                    "the right one into 'answer'."
+                    "or a letter is learned and scored as that very text. Set datasets.custom.multiple_choice=true."
                 )
             elif advice := next((text for like, text in _ADVICE.items() if re.fullmatch(like, name)), None):
                 yield f"the field '{name}' is ignored. {advice}"

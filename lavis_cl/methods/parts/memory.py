@@ -4,7 +4,7 @@ import hashlib
 import random
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -71,10 +71,11 @@ class Memory:
 
     def kept(self) -> Kept:
         records = [item.sample.record for item in self.items]
+        turns = [turn for record in records for turn in record.follow_ups]
         return Kept(
             images=sum(map(len, self._images().values())),
-            questions=text_bytes(record.question for record in records),
-            answers=text_bytes(answer for record in records for answer in record.answers),
+            questions=text_bytes([*(record.question for record in records), *(question for question, _ in turns)]),
+            answers=text_bytes([*(a for record in records for a in record.answers), *(answer for _, answer in turns)]),
             statistics=sum(tensor.nbytes for item in self.items for tensor in item.tensors.values()),
         )
 
@@ -82,7 +83,7 @@ class Memory:
         images, names = self._images(), list(self.items[0].tensors if self.items else ())
         items = [
             {
-                "record": asdict(item.sample.record),
+                "record": item.sample.record.as_stored(),
                 "image": item.sample.image.sha256,
                 "length": len(item.tensors[names[0]]) if names else 0,
             }
@@ -103,8 +104,7 @@ class Memory:
         tensors = {name: _split(state[f"memory_{name}"], lengths) for name in listing["tensors"]}
         self.offered, self.items = listing["offered"], []
         for index, item in enumerate(listing["items"]):
-            fields: Any = {key: tuple(v) if isinstance(v, list) else v for key, v in item["record"].items()}
-            sample = Sample(Record(**fields), _KeptImage(images[item["image"]], item["image"]))
+            sample = Sample(Record.from_stored(**item["record"]), _KeptImage(images[item["image"]], item["image"]))
             self.items.append(Item(sample, {name: parts[index] for name, parts in tensors.items()}))
 
     def _images(self) -> dict[str, bytes]:

@@ -21,14 +21,14 @@ OPENING_WORDS = 5
 _UNIT = 2**40  # sums are whole multiples of its inverse, so that their order changes no bit
 
 
-def _features(questions: Sequence[str]) -> Any:
-    """(questions, BUCKETS), sparse: 1 for each word and each opening. The empty opening serves as the intercept."""
+def hashed_words(questions: Sequence[str], buckets: int = BUCKETS) -> Any:
+    """(questions, buckets), sparse: 1 for each word and each opening. The empty opening serves as the intercept."""
     rows = []
     for own in map(words, questions):
         openings = (" ".join(["^", *own[:length]]) for length in range(OPENING_WORDS + 1))
-        rows.append(sorted({zlib.crc32(text.encode()) % BUCKETS for text in (*own, *openings)}))
+        rows.append(sorted({zlib.crc32(text.encode()) % buckets for text in (*own, *openings)}))
     columns, starts = np.concatenate(rows), np.cumsum([0, *map(len, rows)])
-    return sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(rows), BUCKETS))
+    return sparse.csr_array((np.ones(len(columns)), columns, starts), shape=(len(rows), buckets))
 
 
 class RidgeRouter:
@@ -41,7 +41,7 @@ class RidgeRouter:
 
     def learn(self, questions: Sequence[str]) -> None:
         """Adds a task."""
-        features = _features(questions)
+        features = hashed_words(questions)
         pairs = sparse.csr_array(sparse.triu(features.T @ features))
         self._gram = self._gram + (pairs * (_UNIT / len(questions))).rint().astype(np.int64)
         self._means = np.vstack([self._means, pairs.diagonal() / len(questions)])
@@ -57,7 +57,7 @@ class RidgeRouter:
 
     def scores(self, questions: Sequence[str]) -> np.ndarray:
         """(questions, tasks): about 1 for a question's own task and 0 for the others."""
-        return _features(questions) @ self._solution
+        return hashed_words(questions) @ self._solution
 
     def probabilities(self, questions: Sequence[str]) -> np.ndarray:
         return special.softmax(self.scores(questions) / self._temperature, axis=1)

@@ -11,16 +11,24 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lavis_cl.backbones.base import Backbone, Encoded, Summary
+from lavis_cl.backbones.base import Backbone, Encoded, Summary, up_to_last
 from lavis_cl.backbones.decoder_only import summary_of, with_soft_token
 from lavis_cl.backbones.features import FeatureList
 from lavis_cl.backbones.search import search
 from lavis_cl.backbones.transformers.vlm.chat import Chat
 from lavis_cl.backbones.transformers.vlm.loading import Undrivable, driving, load_config, load_model, load_processor
 from lavis_cl.backbones.transformers.vlm.passes import Decoder, Prompts, as_prompts, read_whole
-from lavis_cl.backbones.transformers.vlm.prefixes import QUESTION, Prefix, Processor, run_stock
+from lavis_cl.backbones.transformers.vlm.prefixes import (
+    QUESTION,
+    TEXT_ONLY,
+    Prefix,
+    Processor,
+    run_stock,
+    text_only_prefix,
+)
 from lavis_cl.backbones.transformers.vlm.quantization import quantized
 from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
+from lavis_cl.datasets.records import Question, Turns, annotated
 from lavis_cl.errors import UserError, unknown
 
 _PROJECTOR = r".*\.(multi_modal_projector|connector|visual\.merger)"
@@ -31,6 +39,7 @@ class VlmBackbone(Backbone):
     Settings = VlmSettings
     blocks_are_causal = True
     shares_images = True
+    chats = True
     settings: VlmSettings
     own_processor: Processor
 
@@ -40,8 +49,9 @@ class VlmBackbone(Backbone):
         self._driving = partial(driving, settings.pretrained, config.model_type)
         with self._driving():
             processor = load_processor(settings)
-            self.tokenizer, self._chat = processor.tokenizer, Chat(processor, settings.max_text_tokens)
-            self.own_processor = Processor(processor, config, settings.train_projector)
+            self.tokenizer = processor.tokenizer
+            self._chat = Chat(processor, settings.max_text_tokens, settings.max_conversation_tokens)
+            self.own_processor = Processor(processor, config, settings.train_projector, settings.pad_to_square)
             self._trial = self.own_processor(Image.radial_gradient("L").resize((224, 56)).convert("RGB"))
             self.stock = load_model(settings, config)
             self._find_layers()
@@ -70,7 +80,9 @@ class VlmBackbone(Backbone):
 
     @classmethod
     def weight_sources(cls, settings: VlmSettings) -> dict[str, str]:
-        return {"pretrained": settings.pretrained}
+        return {
+            key: source for key in ("pretrained", "vision_model", "projector") if (source := getattr(settings, key))
+        }
 
     @classmethod
     def transformers_name(cls, name: str) -> str:
@@ -103,20 +115,42 @@ class VlmBackbone(Backbone):
         return self.stock.get_input_embeddings()
 
     def prompt(self, question: str) -> str:
-        return self.settings.whole_prompt.replace("{question}", self.clean_question(question))
+        """A record's own instruction takes the place of the model's. None is added to a text that ends with it."""
+        text = self.settings.prompt.replace("{question}", self.clean_question(question))
+        if (instruction := getattr(question, "instruction", None)) is None:
+            instruction = self.settings.instruction
+        if instruction and not text.endswith(f"\n{instruction}"):
+            text = f"{text}\n{instruction}"
+        return annotated(Question, text, **vars(question)) if isinstance(question, Question) else text
 
-    def tokenize(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        return self._padded(self._chat.text_ids(text)[: self.settings.max_text_tokens] for text in texts)
+    def tokenize(self, texts: Sequence[str], limit: int | None = None) -> tuple[Tensor, Tensor]:
+        return self._padded(self._chat.text_ids(text)[: limit or self.settings.max_text_tokens] for text in texts)
 
     def target_tokens(self, texts: Sequence[str]) -> tuple[Tensor, Tensor]:
-        return self._padded(map(self._chat.answer_ids, texts))
+        ids, masks = zip(*(self._chat.target_ids(text, self._other_turns(text)) for text in texts), strict=True)
+        return self._padded(ids)[0], pad_sequence([*map(torch.tensor, masks)], True).to(self.device)
 
-    def count_cut(self, texts: Iterable[str]) -> int:
-        return sum(self._chat.is_cut(self._parted(text)[0]) for text in texts)
+    def count_cut(self, texts: Iterable[str], limit: int | None = None) -> int:
+        def is_cut(text: str) -> bool:
+            turns = self._other_turns(text, cut=False)
+            parts = [self._parted(text)[0], *(part for turn in turns for part in (self._parted(turn[0])[0], turn[1]))]
+            return any(map(self._chat.is_cut, parts)) or len(self._chat.fitting(turns)) < len(turns)
+
+        return sum(map(is_cut, texts))
+
+    def _other_turns(self, text: str, cut: bool = True) -> Turns:
+        """Those before a prompt, or after a target, with each question as a prompt."""
+        turns, own = getattr(text, "history", ()) or getattr(text, "follow_ups", ()), getattr(text, "instruction", None)
+        prompts = ((self.prompt(annotated(Question, question, instruction=own)), answer) for question, answer in turns)
+        return tuple((self._cut(prompt) if cut else prompt, answer) for prompt, answer in prompts)
+
+    def _cut(self, prompt: str) -> str:
+        text, ending = self._parted(prompt)
+        return self._chat.cut(text) + ending
 
     def _parted(self, prompt: str) -> tuple[str, str]:
         """Its text, and the instruction at its end, which is never cut."""
-        ending = f"\n{self.settings.instruction}"
+        ending = f"\n{getattr(prompt, 'instruction', None) or self.settings.instruction}"
         return (prompt.removesuffix(ending), ending) if prompt.endswith(ending) else (prompt, "")
 
     def _padded(self, rows: Iterable[list[int]]) -> tuple[Tensor, Tensor]:
@@ -124,21 +158,34 @@ class VlmBackbone(Backbone):
         return ids.where(ids >= 0, self.end_token_id), (ids >= 0).long()
 
     def encode_images(self, pixels: FeatureList) -> FeatureList:
-        return FeatureList(self._run_stock(inputs)[0] for inputs in pixels.images)
+        return FeatureList(self._text_only() if TEXT_ONLY in one else self._run_stock(one)[0] for one in pixels.images)
+
+    def _text_only(self) -> Prefix:
+        return text_only_prefix(self._embed(torch.tensor(self._chat.opening_ids(), device=self.device)), self._example)
 
     def _run_stock(self, inputs: dict[str, Tensor], to_the_end: bool = False) -> tuple[Prefix, Any]:
         projector = self.get_submodule(self._projector) if self.settings.train_projector else None
         with self._driving():
             return run_stock(self.stock, inputs, self._chat, projector, to_the_end)
 
-    def encode_prompts(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
-        return self._encode(features, [self._chat.cut(text) + ending for text, ending in map(self._parted, prompts)])
+    def embed_images(self, features: FeatureList) -> Tensor:
+        """Where the projector trains, these are the features before it."""
+        key = "projector_input" if self.settings.train_projector else "states"
+        none = torch.zeros(self._example[key].shape[-1], device=self.device)
+        return torch.stack([none if TEXT_ONLY in p else p[key].float().flatten(0, -2).mean(0) for p in features.images])
 
-    def _encode(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
+    def encode_prompts(self, features: FeatureList, prompts: Sequence[str]) -> Prompts:
+        texts = zip(prompts, features.images, strict=True)
+        tokens = (
+            self._chat.prompt_ids(self._cut(p), self._other_turns(p), TEXT_ONLY not in image) for p, image in texts
+        )
+        return self._encode(features, tokens)
+
+    def _encode(self, features: FeatureList, tokens: Iterable[list[int]]) -> Prompts:
         distinct = {id(prefix): prefix for prefix in features.images}
         by_image = {key: self._prefix_states(prefix) for key, prefix in distinct.items()}
         rows = [by_image[id(prefix)] for prefix in features.images]
-        ids, text_mask = self._padded(map(self._chat.prompt_ids, prompts))
+        ids, text_mask = self._padded(tokens)
         images = pad_sequence(rows, True, padding_side="left")
         image_mask = pad_sequence([text_mask.new_ones(len(row)) for row in rows], True, padding_side="left")
         states, mask = torch.cat([images, self._embed(ids)], dim=1), torch.cat([image_mask, text_mask], dim=1)
@@ -157,6 +204,7 @@ class VlmBackbone(Backbone):
     def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
         prompts = as_prompts(encoded)
         states = torch.cat([prompts.states, self._embed(targets[:, :-1])], dim=1)
+        mask = up_to_last(mask)
         whole_mask = torch.cat([prompts.mask, mask[:, 1:]], dim=1)  # a text's last token predicts nothing
         outputs, _ = read_whole(self.stock.get_decoder(), prompts.prefixes, states, whole_mask)
         places = prompts.mask.sum(1, keepdim=True) - 1 + torch.arange(targets.shape[1], device=self.device) * mask
@@ -201,8 +249,10 @@ class VlmBackbone(Backbone):
     def _compare_with_stock(self) -> None:
         """Refuses a model that does something between its image and its logits which our passes leave out."""
         prefix, output = self._run_stock({name: part.to(self.device) for name, part in self._trial.items()}, True)
-        wanted = output.logits[0, -1].float()
-        encoded = self._encode(FeatureList([prefix, prefix]), [QUESTION, f"{QUESTION} Look closely."])
+        wanted, self._example = output.logits[0, -1].float(), prefix
+        encoded = self._encode(
+            FeatureList([prefix, prefix]), map(self._chat.prompt_ids, [QUESTION, f"{QUESTION} Look closely."])
+        )
         taught = self.decode(encoded, ["yes", "no"]).logits[0, 0]
         written = self._decoder(encoded, [self.end_token_id]).next_logits(encoded.mask[:, :1])[0]
         if not max((found - wanted).norm() for found in (taught, written)) <= _TOLERANCE[self._dtype] * wanted.norm():

@@ -1,14 +1,20 @@
 """A model's chat template and tokenizer: the tokens that follow the image, for a prompt and for an answer."""
 
 import re
-from itertools import pairwise
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from PIL import Image
 
 from lavis_cl.backbones.transformers.vlm.loading import Undrivable
+from lavis_cl.datasets.records import Turns
 
-_PROMPT, _ANSWER = "PromptOfTheUser", "AnswerOfTheModel"
+_PROMPT, _ANSWER, _NEXT = "PromptOfTheUser", "AnswerOfTheModel", "NextOfTheUser"
+
+
+def _turn(role: str, text: str) -> dict[str, Any]:
+    return {"role": role, "content": [{"type": "text", "text": text}]}
 
 
 def conversation(image: Image.Image | None, prompt: str) -> list[dict[str, Any]]:
@@ -18,11 +24,12 @@ def conversation(image: Image.Image | None, prompt: str) -> list[dict[str, Any]]
 class Chat:
     """The template is filled in once, and cut where the texts go:
 
-    ... image | before | prompt | after | lead | answer | end token ...
+    ... image | before | prompt | after | lead | answer | end token | between | next prompt | after ...
     """
 
-    def __init__(self, processor: Any, max_tokens: int) -> None:
-        self._tokenizer, self._max_tokens = processor.tokenizer, max_tokens
+    def __init__(self, processor: Any, max_tokens: int, max_conversation_tokens: int) -> None:
+        self._processor, self._tokenizer = processor, processor.tokenizer
+        self._max_tokens, self._max_conversation_tokens = max_tokens, max_conversation_tokens
         self._image = str(processor.image_token)
         self.image_id: int = self._tokenizer.convert_tokens_to_ids(self._image)
         added = self._tokenizer.added_tokens_decoder.values()
@@ -34,21 +41,63 @@ class Chat:
         self._before, has_prompt, self._after = asked.partition(self._image)[2].partition(_PROMPT)
         if not has_prompt:
             raise Undrivable("its chat template does not put the image before the question")
-        reply = {"role": "assistant", "content": [{"type": "text", "text": _ANSWER}]}
-        start, _, rest = processor.apply_chat_template([*turns, reply]).partition(_ANSWER)
+        start, _, rest = processor.apply_chat_template([*turns, _turn("assistant", _ANSWER)]).partition(_ANSWER)
         self._lead = start.removeprefix(asked) if start.startswith(asked) else ""
         if start.strip() != asked.strip():
             raise Undrivable("its chat template puts text before an answer, as for a model that thinks first")
         end = self._control.search(rest)  # LLaVA's template has none
-        self.end_id: int = self._tokenizer.convert_tokens_to_ids(end[1] if end else self._tokenizer.eos_token)
+        self._end = end[1] if end else self._tokenizer.eos_token
+        self.end_id: int = self._tokenizer.convert_tokens_to_ids(self._end)
         self._after_ids = self._ids(self._after)
+
+    @cached_property
+    def _between(self) -> str:
+        turns = [*conversation(None, _PROMPT), _turn("assistant", _ANSWER), _turn("user", _NEXT)]
+        text = self._processor.apply_chat_template(turns).partition(_ANSWER)[2].partition(_NEXT)[0]
+        return text.partition(self._end)[2] if self._end in text else text.lstrip()
+
+    @cached_property
+    def _opening(self) -> tuple[str, str]:
+        """Of a chat with no image: its start, and the white space between that and the prompt."""
+        text = self._processor.apply_chat_template([_turn("user", _PROMPT)]).partition(_PROMPT)[0]
+        return text.rstrip(), text[len(text.rstrip()) :]
+
+    def opening_ids(self) -> list[int]:
+        """What stands in for an image's prefix, where there is no image."""
+        start, first = self._opening[0], self._tokenizer.bos_token
+        return self._tokenizer.encode(start, add_special_tokens=not (first and start.startswith(first)))
 
     def text_ids(self, text: str) -> list[int]:
         return self._typed("", text, "")
 
-    def prompt_ids(self, prompt: str) -> list[int]:
-        """From the image to where the model starts to write."""
-        return self._typed(self._before, prompt, self._after)
+    def prompt_ids(self, prompt: str, history: Turns = (), has_image: bool = True) -> list[int]:
+        """From the image to where the model starts to write. Of a long `history`, the latest turns are kept."""
+        ids, before = list[int](), self._before if has_image else self._opening[1]
+        for asked, answer in self.fitting(history[::-1])[::-1]:
+            ids, before = [*ids, *self._typed(before, asked, self._after), *self.answer_ids(answer)], self._between
+        return [*ids, *self._typed(before, prompt, self._after)]
+
+    def target_ids(self, answer: str, follow_ups: Turns = ()) -> tuple[list[int], list[int]]:
+        """The ids of an answer and the turns after it, and a mask that is 1 where it is the model that writes."""
+        ids = self.answer_ids(answer)
+        mask = [1] * len(ids)
+        for prompt, reply in self.fitting(follow_ups):
+            asked, written = self._typed(self._between, prompt, self._after), self.answer_ids(reply)
+            ids, mask = [*ids, *asked, *written], mask + [0] * len(asked) + [1] * len(written)
+        return ids, mask
+
+    def fitting(self, turns: Turns) -> Turns:
+        """As many whole turns, from the first on, as a conversation has room for."""
+        if not turns:
+            return turns
+        template = len(self._between) + len(self._after) + len(self._lead) + 1
+        if (
+            sum(template + len(f"{prompt}{answer}".encode()) for prompt, answer in turns)
+            <= self._max_conversation_tokens
+        ):
+            return turns  # hardly any text has more tokens than bytes
+        sizes = (len(self._typed(self._between, q, self._after)) + len(self.answer_ids(a)) for q, a in turns)
+        return turns[: sum(total <= self._max_conversation_tokens for total in accumulate(sizes))]
 
     def answer_ids(self, answer: str) -> list[int]:
         """As they come in a whole conversation, where a token can depend on what stands before it."""

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from lavis_cl.backbones.transformers.loading import load_pretrained, quietly, require_complete
+from lavis_cl.backbones.transformers.vlm.llava import VICUNA_V1, assembled_config, assembled_model, assembled_processor
 from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
 from lavis_cl.backbones.weights import locate
 from lavis_cl.errors import UserError, unknown
@@ -38,6 +39,8 @@ def driving(source: str, kind: str = "") -> Iterator[None]:
 
 def load_config(settings: VlmSettings) -> Any:
     with driving(settings.pretrained), quietly():
+        if settings.vision_model:
+            return assembled_config(settings)
         config = AutoConfig.from_pretrained(locate(settings.pretrained), trust_remote_code=settings.trust_remote_code)
     with driving(settings.pretrained, config.model_type):
         if config.get_text_config(decoder=True) is config and not hasattr(config, "vision_config"):
@@ -52,9 +55,14 @@ def load_config(settings: VlmSettings) -> Any:
 def load_processor(settings: VlmSettings) -> Any:
     """With the changes of `model.image_processor`."""
     with quietly():
-        processor = AutoProcessor.from_pretrained(
-            locate(settings.pretrained), trust_remote_code=settings.trust_remote_code
+        remote = {"trust_remote_code": settings.trust_remote_code}
+        processor = (
+            assembled_processor(settings)
+            if settings.vision_model
+            else AutoProcessor.from_pretrained(locate(settings.pretrained), **remote)
         )
+    if settings.chat_template == "vicuna_v1":
+        processor.chat_template = VICUNA_V1
     if not getattr(processor, "chat_template", None) or not hasattr(processor, "image_processor"):
         raise Undrivable("it has no processor with a chat template")
     if "strftime_now" in str(processor.chat_template):
@@ -82,6 +90,8 @@ def load_model(settings: VlmSettings, config: Any) -> Any:
     if settings.random_weights:
         with seeded("random weights"), quietly():
             return AutoModelForImageTextToText.from_config(config, dtype=config.dtype, **remote)
+    if settings.vision_model:
+        return assembled_model(settings, config)
     model, missing = load_pretrained(AutoModelForImageTextToText, settings.pretrained, dtype="auto", **remote)
     require_complete(settings.pretrained, missing)
     return model

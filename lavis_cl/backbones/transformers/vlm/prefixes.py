@@ -23,23 +23,31 @@ from lavis_cl.backbones.transformers.vlm.chat import Chat, conversation
 from lavis_cl.backbones.transformers.vlm.loading import Undrivable
 
 QUESTION = "What is in this picture?"
+TEXT_ONLY = "text_only"  # a key that marks the features of a sample with no image
 Prefix = dict[str, Tensor]
 
 
 class Processor:
     """An image -> the stock model's inputs for `QUESTION` about it."""
 
-    def __init__(self, processor: Any, config: Any, trains_projector: bool) -> None:
-        self.stock = processor
+    def __init__(self, processor: Any, config: Any, trains_projector: bool, pads: bool) -> None:
+        self.stock, self._pads = processor, pads
         self._description = {
             "transformers": transformers.__version__,
             "config": config.to_dict() | {"_name_or_path": None},
             "processor": processor.to_dict(),
             "image_processor": processor.image_processor.to_dict(),
             "trains_projector": trains_projector,
-        }
+        } | ({"pads": True} if pads else {})
 
-    def __call__(self, image: Image.Image) -> dict[str, Tensor]:
+    def __call__(self, image: Image.Image | None) -> dict[str, Tensor]:
+        if image is None:
+            return {TEXT_ONLY: torch.ones(1)}
+        if self._pads:
+            side, mean = max(image.size), self.stock.image_processor.image_mean
+            square = Image.new("RGB", (side, side), tuple(int(255 * channel) for channel in mean))
+            square.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
+            image = square
         inputs = self.stock.apply_chat_template(
             conversation(image, QUESTION),
             add_generation_prompt=True,
@@ -114,6 +122,13 @@ def _before_projector(states: Tensor, is_image: Tensor, calls: list[tuple[tuple[
             places = torch.tensor(order, device=states.device)
             return {"states": states[~is_image], "projector_input": projector_input, "order": places}
     raise Undrivable("it reworks what its projector gives, so that cannot train; set model.train_projector=false")
+
+
+def text_only_prefix(states: Tensor, like: Prefix) -> Prefix:
+    """From the embeddings of the chat's start. `like` is an image's prefix in the same model."""
+    rows = {"offsets": len(states) + 1, "deepstack": len(states)}
+    zeros = {key: like[key].new_zeros(count, *like[key].shape[1:]) for key, count in rows.items() if key in like}
+    return {"states": states, TEXT_ONLY: states.new_ones(1), **zeros}
 
 
 def prefix_length(prefix: Prefix) -> int:

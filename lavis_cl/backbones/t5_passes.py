@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from lavis_cl.backbones.search import search
 from lavis_cl.backbones.uploads import on_host, upload
 
 
@@ -31,26 +32,34 @@ class _Packing:
         return packed.unflatten(0, self._shape)
 
 
-def encode(encoder: Any, embeddings: Tensor, mask: Tensor) -> Tensor:
-    """(batch, positions, width) -> the same."""
-    packing, bias = _Packing(mask), _position_bias(encoder, mask.shape[1], _hidden(mask)[:, None, None])
-    states = packing.pack(embeddings)
+def encode(encoder: Any, embeddings: Tensor, mask: Tensor, unordered: int = 0) -> Tensor:
+    """(batch, positions, width) -> the same. The first `unordered` positions get no position bias, and give none."""
+    packing, bias = _Packing(mask), _position_bias(encoder, mask.shape[1], _hidden(mask)[:, None, None], unordered)
+    states = _dropped(encoder, packing.pack(embeddings))
     for block in encoder.block:
-        states = states + _attend_to_self(block.layer[0], states, packing, bias)
+        states = states + _dropped(encoder, _attend_to_self(block.layer[0], states, packing, bias))
         states = block.layer[1](states)
-    return packing.pad(encoder.final_layer_norm(states))
+    return packing.pad(_dropped(encoder, encoder.final_layer_norm(states)))
 
 
 def decode(t5: Any, inputs: Tensor, mask: Tensor, source: Tensor, source_mask: Tensor) -> Tensor:
     """Logits, (batch, positions, vocabulary), for the token ids `inputs`, whose padding must be at the end."""
     packing, source_bias = _Packing(mask), _hidden(source_mask)[:, None]
     bias = _position_bias(t5.decoder, mask.shape[1], _hidden(mask.new_ones(mask.shape[1], mask.shape[1]).tril()))
-    states = t5.decoder.embed_tokens(packing.pack(inputs))
+    states = _dropped(t5.decoder, t5.decoder.embed_tokens(packing.pack(inputs)))
     for block in t5.decoder.block:
-        states = states + _attend_to_self(block.layer[0], states, packing, bias)
-        states = states + _attend_to_source(block.layer[1], states, packing, source, source_bias)
+        states = states + _dropped(t5.decoder, _attend_to_self(block.layer[0], states, packing, bias))
+        states = states + _dropped(t5.decoder, _attend_to_source(block.layer[1], states, packing, source, source_bias))
         states = block.layer[2](states)
     return packing.pad(_logits(t5, states))
+
+
+def write(t5: Any, source: Tensor, source_mask: Tensor, end: int, **options: Any) -> Tensor:
+    """Ids, (batch, positions), with no start token. The options are those of `search`."""
+    decoder = Decoder(t5, source, source_mask, options["max_new_tokens"])
+    start = torch.full((len(source), 1), t5.config.decoder_start_token_id, device=source.device)
+    options.setdefault("forced_eos_token_id", getattr(t5.config, "forced_eos_token_id", None))
+    return search(decoder, start, end, t5.config.pad_token_id, **options)
 
 
 class Decoder:
@@ -88,7 +97,7 @@ class Decoder:
 
 
 def _logits(t5: Any, states: Tensor) -> Tensor:
-    states = t5.decoder.final_layer_norm(states)
+    states = _dropped(t5.decoder, t5.decoder.final_layer_norm(states))
     return t5.lm_head(states * t5.model_dim**-0.5 if scales_output(t5.config) else states)
 
 
@@ -97,18 +106,24 @@ def scales_output(config: Any) -> bool:
     return getattr(config, "scale_decoder_outputs", config.tie_word_embeddings)
 
 
+def _dropped(stack: Any, states: Tensor) -> Tensor:
+    """A T5 is in training mode only where an adapter trains a copy of all of it."""
+    return stack.dropout(states) if stack.training else states
+
+
 def _hidden(mask: Tensor) -> Tensor:
     """What attention adds to its scores, to see only where `mask` is 1."""
     return torch.where(mask.bool(), 0.0, -torch.inf)
 
 
-def _position_bias(stack: Any, length: int, hidden: Tensor | float) -> Tensor:
+def _position_bias(stack: Any, length: int, hidden: Tensor | float, unordered: int = 0) -> Tensor:
     """(..., heads, positions, positions), with `hidden` added. The first layer holds it for all.
 
     T5 keeps the heads innermost in memory, and with such a mask CUDA's fused attention falls back to its slow kernel.
     """
     attention = stack.block[0].layer[0].SelfAttention
-    return (attention.compute_bias(length, length).contiguous() + hidden).to(attention.o.weight.dtype)
+    bias = attention.compute_bias(length - unordered, length - unordered).contiguous()
+    return ((F.pad(bias, (unordered, 0, unordered, 0)) if unordered else bias) + hidden).to(attention.o.weight.dtype)
 
 
 def _heads(attention: Any, states: Tensor) -> Tensor:
@@ -116,9 +131,9 @@ def _heads(attention: Any, states: Tensor) -> Tensor:
     return states.unflatten(-1, (attention.n_heads, -1)).transpose(1, 2)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor, dropout: float = 0.0) -> Tensor:
     """With the heads joined again."""
-    mixed = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype), scale=1.0)
+    mixed = F.scaled_dot_product_attention(queries, keys, values, bias.to(queries.dtype), dropout, scale=1.0)
     return mixed.transpose(1, 2).flatten(2)
 
 
@@ -127,7 +142,7 @@ def _attend_to_self(layer: Any, states: Tensor, packing: _Packing, bias: Tensor)
     queries, keys, values = (
         _heads(attention, packing.pad(project(normed))) for project in (attention.q, attention.k, attention.v)
     )
-    return attention.o(packing.pack(_attend(queries, keys, values, bias)))
+    return attention.o(packing.pack(_attend(queries, keys, values, bias, attention.dropout * attention.training)))
 
 
 def _attend_to_source(layer: Any, states: Tensor, packing: _Packing, source: Tensor, bias: Tensor) -> Tensor:
@@ -137,5 +152,6 @@ def _attend_to_source(layer: Any, states: Tensor, packing: _Packing, source: Ten
     queries = attention.q(layer.layer_norm(states)).unflatten(-1, (attention.n_heads, -1))
     queries = packing.pad(torch.einsum("thk,hkw->thw", queries, to_keys))
     weights = (queries.flatten(1, 2) @ source.mT + bias).softmax(-1)
+    weights = F.dropout(weights, attention.dropout) if attention.training else weights
     mixed = packing.pack((weights @ source).view_as(queries))
     return attention.o(torch.einsum("thw,hkw->thk", mixed, to_values).flatten(1))

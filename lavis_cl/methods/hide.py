@@ -1,0 +1,47 @@
+"""HiDe-LLaVA (Guo et al., ACL 2025): the last block routes between the tasks' adapters, and the others merge them.
+
+w = softmax((cos(image, image anchor_i) + cos(text, text anchor_i)) / 2 / temperature)
+Last block:    sum_i w_i B_i A_i x
+Other blocks:  (sum_i B_i)(sum_i A_i) x, as in the authors' code, or sum_i B_i A_i x without `cross_terms`
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Annotated
+
+import torch
+from torch import Tensor
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.features import Features
+from lavis_cl.config.roles import SCORING
+from lavis_cl.methods.parts.anchors import AnchoredExperts, AnchorSettings, Pairs, mixed
+from lavis_cl.methods.registry import register_method
+
+
+@dataclass
+class HiDeSettings(AnchorSettings):
+    cross_terms: Annotated[bool, SCORING] = True
+
+
+@register_method("hide", replaceable=True)
+class HiDe(AnchoredExperts):
+    Settings = HiDeSettings
+    settings: HiDeSettings
+
+    def __init__(self, backbone: Backbone, settings: HiDeSettings) -> None:
+        super().__init__(backbone, settings)
+        last = backbone.adapter_layers()[-1]
+        self.last_block = match[0] if (match := re.match(r".*?\.\d+\.", last)) else last
+
+    def embed(self, features: Features, questions: Sequence[str]) -> list[Tensor]:
+        return [self.backbone.embed_images(features), self.backbone.embed_questions(questions)]
+
+    def change(self, layer: str, pairs: Pairs, weights: Tensor, states: Tensor) -> Tensor:
+        if layer.startswith(self.last_block):
+            return mixed(pairs, weights, states)
+        if self.settings.cross_terms:
+            a, b = (torch.stack(factors).sum(0) for factors in zip(*pairs, strict=True))
+            pairs = [(a, b)]
+        return mixed(pairs, weights.new_ones(1, len(pairs)), states)

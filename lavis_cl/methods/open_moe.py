@@ -1,0 +1,59 @@
+"""One frozen expert per task, behind a router that sees the image and can decline. This method is our own.
+
+Each expert starts from the bare backbone and learns its task alone. A sample that is like no task's is left to the bare
+backbone, so the model stays as good as it was at everything else. `parts/open_router.py` has the router's formulas.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from lavis_cl.backbones.base import Backbone
+from lavis_cl.backbones.features import Features
+from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.settings import BELOW_ONE
+from lavis_cl.methods.base import Kept, TaskData
+from lavis_cl.methods.experts import ExpertAdapter, Experts, Route
+from lavis_cl.methods.parts.open_router import OpenRouter
+from lavis_cl.methods.parts.task_adapters import TaskAdapters, adapter_of
+from lavis_cl.methods.registry import register_method
+
+
+@dataclass
+class OpenMoESettings:
+    give_away: Annotated[float | None, TRAINING, BELOW_ONE] = 0.01  # the share of a task's own questions to decline
+
+
+@register_method("open_moe", replaceable=True)
+class OpenMoE(Experts, TaskAdapters):
+    Settings = OpenMoESettings
+    experts_are_final = True
+    sees_images = True
+
+    def __init__(self, backbone: Backbone, settings: OpenMoESettings) -> None:
+        super().__init__(backbone, settings)
+        self.router = OpenRouter(backbone, settings.give_away)
+
+    def end_task(self, task: TaskData) -> dict[str, Any]:
+        self.router.learn(task)
+        return {}
+
+    def route_samples(self, features: Features, questions: Sequence[str]) -> list[Route]:
+        return self.router.route_samples(features, questions)
+
+    def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
+        return self.answer_with(adapter_of(expert), features, questions)
+
+    @classmethod
+    def expert_adapter(cls, expert: int, writes: bool, model: Mapping[str, Any]) -> ExpertAdapter | None:
+        is_whole = cls.answer_as is OpenMoE.answer_as
+        return None if writes else ExpertAdapter(adapter_of(expert), model["prompt"], model["decoding"], is_whole)
+
+    def export_state(self) -> dict[str, Any]:
+        return self.router.export_state()
+
+    def restore_state(self, state: dict[str, Any]) -> None:
+        self.router.restore_state(state)
+
+    def kept(self) -> Kept:
+        return Kept(statistics=sum(tensor.nbytes for tensor in self.export_state().values()))

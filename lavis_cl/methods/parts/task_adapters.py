@@ -1,0 +1,46 @@
+"""What the methods share that give each task a new adapter, and freeze it when the task ends."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from lavis_cl.datasets.records import Record
+from lavis_cl.errors import UserError
+from lavis_cl.methods.base import Batch, Loss, Method, TaskData
+
+
+def adapter_of(task: int) -> str:
+    return f"layer_{task}"
+
+
+class TaskAdapters(Method):
+    shared: Sequence[str] = ()  # an adapter that trains in every task and holds the only copies of whole modules
+
+    @property
+    def layers(self) -> list[str]:
+        """The tasks' adapters, in order."""
+        return [adapter_of(index) for index in range(len(self.tasks))]
+
+    @property
+    def active_in_training(self) -> list[str]:
+        return [*self.shared, self.layers[-1]]
+
+    def add_task(self, name: str) -> None:
+        super().add_task(name)
+        self.backbone.adapters.add(self.layers[-1], copies=not self.shared)
+
+    def begin_task(self, task: TaskData) -> Sequence[Record]:
+        self.backbone.adapters.train_only(*self.shared, self.layers[-1])
+        return task.records
+
+    def loss(self, batch: Batch) -> Loss:
+        return Loss(answer=self.answer_loss(self.active_in_training, batch))
+
+    def factors(self) -> dict[str, list[tuple[Tensor, Tensor]]]:
+        """By adapted layer, each task's A and B."""
+        by_task = [self.backbone.adapters.factors(name) for name in self.layers]
+        return {layer: [factors[layer] for factors in by_task] for layer in by_task[0]}
+
+    def require_lora(self) -> None:
+        if not self.backbone.adapters.lora_layers:
+            raise UserError("this method is defined on LoRA's matrices, and this backbone trains whole modules")

@@ -1,0 +1,64 @@
+"""Our scorers for answers that are more than a short phrase: a choice, a box, a list, or words within a sentence."""
+
+import re
+from collections.abc import Sequence
+
+from lavis_cl.metrics.answers import plain_text
+
+_NUMBER = r"-?(?:\d+\.?\d*|\.\d+)"
+# A letter alone, before its option's text, in brackets, or after words such as "the answer is".
+_LETTERS = (
+    r"(?i)\A\W*([a-z])\W*\Z",
+    r"\A\W*([A-Za-z])[.):]\s",
+    r"(?i:answer|option|choice)(?: is|:| is:)? \(?([A-Z])\b(?! [a-z])",
+    r"\(([A-Za-z])\)",
+)
+
+
+def choice(prediction: str, references: Sequence[str], question: str, image: str) -> float:
+    """The model may give the letter, or the text of an option that stands in the question as `B. text`."""
+    options = {letter: plain_text(text) for letter, text in re.findall(r"(?m)^([A-Z])\. (.+)$", question)}
+    named = [letter for letter, text in options.items() if text == plain_text(prediction)]
+    found = next(filter(None, (re.findall(pattern, prediction.strip()) for pattern in _LETTERS)), [])
+    letters = {letter.upper() for letter in found if not options or letter.upper() in options}
+    if named and not (
+        letters and len(prediction.strip(" .")) == 1
+    ):  # a bare letter is a letter, and other text an option
+        letters = set(named)
+    return float(len(letters) == 1 and letters <= {reference.strip().upper() for reference in references})
+
+
+def overlap(first: Sequence[float], second: Sequence[float]) -> float:
+    """Intersection over union, of two boxes x1, y1, x2, y2."""
+
+    def area(x1: float, y1: float, x2: float, y2: float) -> float:
+        return max(0.0, x2 - x1) * max(0.0, y2 - y1)
+
+    shared = area(*map(max, first[:2], second[:2]), *map(min, first[2:], second[2:]))
+    return shared / (area(*first) + area(*second) - shared) if shared else 0.0
+
+
+def corners(text: str) -> list[float]:
+    """Its first four numbers, if it has so many. The digit of a name such as `x1` is none."""
+    numbers = [*map(float, re.findall(rf"(?<![A-Za-z]){_NUMBER}", text))]
+    return numbers[:4] if len(numbers) >= 4 else []
+
+
+def box(prediction: str, references: Sequence[str]) -> float:
+    found = corners(prediction)
+    return float(any(found and wanted and overlap(found, wanted) > 0.5 for wanted in map(corners, references)))
+
+
+def _words(text: str) -> str:
+    return " ".join(re.findall(r"-?\d+(?:[.,]\d+)+|(?<!\w)-\d+|\w+", text.casefold()))
+
+
+def whole_words(prediction: str, references: Sequence[str]) -> float:
+    """A reference must stand in the answer as whole words, so `no` is not found in `know`, nor `0` in `10`."""
+    return float(any(f" {words} " in f" {_words(prediction)} " for words in map(_words, references) if words))
+
+
+def listed(prediction: str, reference: str) -> float:
+    """Of two lists with commas: the items in both, as a share of those in either."""
+    said, true = ({*filter(None, map(_words, re.split(r",|\band\b", text)))} for text in (prediction, reference))
+    return len(said & true) / max(1, len(said | true))

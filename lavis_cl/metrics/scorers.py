@@ -1,0 +1,62 @@
+"""All scorers by name, and how they are applied to a task's predictions."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from lavis_cl.metrics import free_form, official
+from lavis_cl.metrics.answers import SCORERS
+from lavis_cl.metrics.captions import caption_scores
+from lavis_cl.metrics.disjoint import Styles, restore
+from lavis_cl.metrics.predictions import Prediction, by_task
+
+CAPTIONS = "captions"  # the only one that needs the whole test set at once
+PER_TASK = "of each task"  # stands in for a name, where the tasks have different scorers
+
+
+def _science(prediction: str, references: Sequence[str], question: str, image: str) -> float:
+    if official.is_science_choice(image):
+        return SCORERS["text"](prediction, references)
+    is_list = "Which states" in question
+    return free_form.listed(prediction, references[0]) if is_list else free_form.whole_words(prediction, references)
+
+
+_OF_ANSWER = SCORERS | official.OFFICIAL_SCORERS | {"box": free_form.box, "whole_words": free_form.whole_words}
+_WITH_QUESTION: dict[str, Callable[[str, Sequence[str], str, str], float]] = {  # and with the image's name
+    "choice": free_form.choice,
+    "dcl_sci": official.science,
+    "dcl_sci_corrected": _science,
+}
+SCORER_NAMES = (*_OF_ANSWER, *_WITH_QUESTION, CAPTIONS)
+# For each official scorer that has a defect, one without it.
+CORRECTED = {
+    "coin_scienceqa": "choice",
+    "coin_imagenet": "text",
+    "coin_ocrvqa": "text",
+    "coin_grounding": "box",
+    "dcl_rs_ad": "whole_words",
+    "dcl_med": "whole_words",
+    "dcl_sci": "dcl_sci_corrected",
+    "dcl_fin": "text",
+}
+
+
+def score(scorer: str, answer: str, references: Sequence[str], question: str = "", image: str = "") -> float:
+    if scorer in _WITH_QUESTION:
+        return _WITH_QUESTION[scorer](answer, references, question, image)
+    return _OF_ANSWER[scorer](answer, references)
+
+
+def scored(
+    predictions: Sequence[Prediction], scorer_of: Callable[[str], str], undo: Styles | None = None
+) -> list[Prediction]:
+    """In their order, each by the scorer of its task."""
+    scores = {}
+    for task, lines in by_task(predictions).items():
+        answers = [restore(p.prediction, undo) if undo else p.prediction for p in lines]
+        if (scorer := scorer_of(task)) == CAPTIONS:
+            scores[task] = iter(caption_scores(answers, [p.references for p in lines]))
+        else:
+            pairs = zip(answers, lines, strict=True)
+            scores[task] = iter([score(scorer, answer, p.references, p.question, p.image) for answer, p in pairs])
+    # An unchanged one stays the same object, so that a reused answer is held once.
+    return [p if (new := next(scores[p.task])) == p.score else replace(p, score=new) for p in predictions]
