@@ -30,6 +30,7 @@ _COMMANDS = {
     "learn": "add the tasks of a file to a finished run, without its training data",
     "check-method": "run a method, such as your own, through the contract suite",
     "report": "write tables, figures and a web page from finished runs",
+    "annotate": "write a page on which people write compositional questions about the test images",
     "rescore": "score a run's stored predictions with another scorer",
     "export": "write a run's final predictions in an official result format",
     "export-adapter": "write one expert as a peft adapter folder, or as a whole model",
@@ -77,7 +78,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     _add_ask_flags(commands["ask"])
     _add_learn_flags(commands["learn"])
-    for name in ("train", "evaluate", "plan", "prepare", "compare"):
+    for name in ("train", "evaluate", "plan", "prepare", "compare", "annotate"):
         commands[name].add_argument("--cfg-path", required=True, help="a project's YAML file")
     for name in (
         "quickstart",
@@ -86,6 +87,7 @@ def _parser() -> argparse.ArgumentParser:
         "plan",
         "prepare",
         "compare",
+        "annotate",
         "ask",
         "learn",
         "check-method",
@@ -106,6 +108,15 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--seeds", type=int, help="default: the project's", **_SEVERAL)
     command.add_argument("--orders", help="each a published order's name, or a,b,c", **_SEVERAL)
     command.add_argument("--out", required=True, type=user_path, metavar="DIR")
+
+    command.add_argument("--no-report", action="store_true", help="only train, for a later report of several projects")
+    for name in ("compare", "report"):
+        commands[name].add_argument("--published", action="store_true", help="set the papers' figures beside yours")
+
+    command = commands["annotate"]
+    command.add_argument("--out", required=True, type=user_path, metavar="FILE", help="the page, such as form.html")
+    command.add_argument("--images", type=int, default=100, metavar="N", help="how many it shows (default: 100)")
+    command.add_argument("--part", type=int, default=1, help="which N images: each part has others (default: 1)")
 
     command = commands["report"]
     command.add_argument("runs", nargs="+", type=user_path, metavar="RUN", help="the folder of a run or an evaluation")

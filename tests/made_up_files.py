@@ -1,7 +1,10 @@
 """Small data sets in the formats that users download."""
 
+import base64
 import json
+from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
 from lavis_cl.datasets.registry import BUILDERS
@@ -49,3 +52,13 @@ def write_gqa(root, **files):
         for shade, entry in enumerate(entries.values()):
             write_photo(root / "images" / f"{entry['imageId']}.jpg", 9 * shade)
         (root / f"{name}_questions.json").write_text(json.dumps(entries))
+
+
+def write_regions(path, images):
+    """A bottom-up TSV file. An image's two regions are its halves, with their pixels at 8 by 8 as features."""
+    with path.open("w") as file:
+        for image in map(Image.open, images):
+            boxes = [(0, 0, image.width // 2, image.height), (image.width // 2, 0, image.width, image.height)]
+            features = [np.asarray(image.crop(box).resize((8, 8))) / 255 for box in boxes]
+            cells = (base64.b64encode(np.array(part, np.float32)).decode() for part in (boxes, features))
+            print(Path(image.filename).stem, *image.size, 2, *cells, sep="\t", file=file)

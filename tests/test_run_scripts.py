@@ -54,7 +54,7 @@ def test_the_first_papers_comparison(root):
 
 @pytest.mark.parametrize(
     ("experiment", "benchmark", "runs"),
-    [("main", "uco_vqa", 11), ("blip2", "uco_gqa", 6), ("momentum", "uco_gqa", 5), ("orders", "uco_gqa", 18)],
+    [("main", "uco_vqa", 11), ("blip2", "uco_gqa", 7), ("momentum", "uco_gqa", 5), ("orders", "uco_gqa", 24)],
 )
 @pytest.mark.lavis
 def test_the_second_papers_comparisons(root, experiment, benchmark, runs):
@@ -67,7 +67,8 @@ def test_the_second_papers_comparisons(root, experiment, benchmark, runs):
 
 def test_the_scenes_comparison_gives_every_method_three_settings():
     grid = runpy.run_path(str(CHECKOUT / "run_scripts/compare_scenes.py"))["GRID"]
-    ours = {name: 3 for name, method in METHODS.items() if not file_sha256(method) and name != "dual_moe_plus"}
+    elsewhere = ("dual_moe_plus", "open_moe", "o_lora", "moe_lora", "hide", "disco", "reg_lora")
+    ours = {name: 3 for name, method in METHODS.items() if not file_sha256(method) and name not in elsewhere}
     assert {method.split()[0]: len(set(values)) for method, (_, values) in grid.items()} == ours
 
 

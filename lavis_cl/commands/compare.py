@@ -27,7 +27,8 @@ logger = logging.getLogger(__name__)
 def run(args: Namespace) -> None:
     experiments = plan(args.cfg_path, args.methods, args.seeds, args.orders, args.options, args.out)
     run_all(experiments)
-    report([experiment.output_dir for experiment in experiments], args.out / "report")
+    if not args.no_report:
+        report([experiment.output_dir for experiment in experiments], args.out / "report", published=args.published)
 
 
 def plan(

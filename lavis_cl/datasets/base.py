@@ -20,7 +20,7 @@ from lavis_cl.datasets.readers.cells import task_key
 from lavis_cl.datasets.readers.own import Reading, has_votes, read_tagged, with_normalized_votes
 from lavis_cl.datasets.records import CHOICES, SEVERAL_TURNS, Record, Sample
 from lavis_cl.datasets.regions import RegionFiles
-from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection, split_of
+from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection
 from lavis_cl.datasets.settings import BuilderSettings
 from lavis_cl.datasets.shard_cache import ShardRequest, cached_shards
 from lavis_cl.datasets.shards import ShardSet
@@ -28,7 +28,7 @@ from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import SCORERS, fewest_references
 from lavis_cl.metrics.disjoint import Styles, styles_for
 from lavis_cl.metrics.scorers import PER_TASK
-from lavis_cl.metrics.tally import GENERAL
+from lavis_cl.metrics.tally import GENERAL, split_of
 from lavis_cl.seeds import stable_hash
 from lavis_cl.storage.results import BenchmarkInfo, Checksums
 
@@ -324,13 +324,16 @@ class ContinualBuilder(ABC):
         return tests
 
     def _tagged_test(self, file: Path) -> CompositionalTest:
-        folder = self.images.folder if isinstance(self.images, ImageFolder) else file.parent
+        """It may name the images as the benchmark's own records do."""
+        images = ImageFolder(file.parent, f"{self.key}.compositional_images")
         if self.settings.compositional_images:
-            folder = self.path(self.settings.compositional_images)
-        images = ImageFolder(folder, f"{self.key}.compositional_images")
-        return self._own_test(
-            file, read_tagged(file, "tagged", self.all_tasks(), self.tasks, images, self._own), images
-        )
+            images.folder = self.path(self.settings.compositional_images)
+        elif isinstance(self.images, ImageFolder):
+            images.folder, images.elsewhere = self.images.folder, self.images.elsewhere
+        records = read_tagged(file, "tagged", self.all_tasks(), self.tasks, images, self._own)
+        names = {record.image for record in records if not images.path(record.image).exists()}
+        is_rendered = isinstance(self.images, dict) and names and names <= self.images.keys()
+        return self._own_test(file, records, self.images if is_rendered else images)
 
     def _general_test(self, file: Path) -> CompositionalTest:
         folder = self.path(self.settings.general_images) if self.settings.general_images else file.parent
@@ -341,7 +344,7 @@ class ContinualBuilder(ABC):
     def _own(self) -> Reading:
         return Reading(self.settings.encoding, first_release=self.first_release, warn=self.warn)
 
-    def _own_test(self, file: Path, records: list[Record], images: ImageFolder) -> CompositionalTest:
+    def _own_test(self, file: Path, records: list[Record], images: ImageSource) -> CompositionalTest:
         if (votes := has_votes(records)) is None:
             raise UserError(f"{file} gives ten answers to some questions and fewer to others; give all or none ten")
         scorer = self.votes_scorer if votes else "gqa" if self.scorer in SCORERS.keys() - {"text"} else "text"

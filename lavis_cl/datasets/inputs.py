@@ -17,8 +17,8 @@ def decode_input(data: bytes, name: str) -> Image.Image | Regions | None:
     return Regions.from_bytes(data) if data.startswith(MARK) else decode_image(data, name)
 
 
-def thumbnail(data: bytes, name: str) -> bytes:
-    """A small JPEG, for the report. Regions are drawn as their boxes."""
+def thumbnail(data: bytes, name: str, side: int = _THUMBNAIL) -> bytes:
+    """A small JPEG, for a page. Regions are drawn as their boxes."""
     found, file = decode_input(data, name), io.BytesIO()
     picture = found if isinstance(found, Image.Image) else Image.new("RGB", (_THUMBNAIL, _THUMBNAIL), "whitesmoke")
     if found is None:
@@ -27,6 +27,6 @@ def thumbnail(data: bytes, name: str) -> bytes:
         ImageDraw.Draw(picture).rectangle(
             (np.sort(corners, 0).ravel() * (_THUMBNAIL - 1)).tolist(), outline="steelblue"
         )
-    picture.thumbnail((_THUMBNAIL, _THUMBNAIL))
+    picture.thumbnail((side, side))
     picture.save(file, "JPEG", quality=90, subsampling=0)
     return file.getvalue()

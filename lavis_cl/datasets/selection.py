@@ -9,7 +9,7 @@ from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import cleaner, normalize
 from lavis_cl.metrics.disjoint import Styles, rewrite
-from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL
+from lavis_cl.metrics.tally import split_of
 from lavis_cl.seeds import stable_hash
 
 SPLITS = ("train", "val", "test")
@@ -24,11 +24,6 @@ class CompositionalTest:
     records: list[Record]
     images: ImageSource
     scorer: str
-
-
-def split_of(test: str) -> str:
-    """What a test outside the tasks stands under, beside the splits."""
-    return GENERAL if test == GENERAL else COMPOSITIONAL
 
 
 @dataclass

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -40,6 +40,12 @@ def tokenized(texts: Sequence[str]) -> list[str]:
     return [" ".join(word for word in line.rstrip().split(" ") if word not in tokenizer.PUNCTUATIONS) for line in lines]
 
 
+@cache
+def _meteor() -> Any:
+    """One Java process serves the whole run, as it takes many seconds to start."""
+    return _part("meteor.meteor").Meteor()
+
+
 @lru_cache(maxsize=8)  # a frozen expert gives the same captions after every task
 def seven_scores(predictions: Texts, references: tuple[Texts, ...]) -> list[tuple[float, Sequence[float]]]:
     """For each of the seven: the score of the whole set, and those of the single captions."""
@@ -49,8 +55,8 @@ def seven_scores(predictions: Texts, references: tuple[Texts, ...]) -> list[tupl
     true = {row: [next(words) for _ in texts] for row, texts in enumerate(references)}
     with redirect_stdout(io.StringIO()):
         bleus = zip(*_part("bleu.bleu").Bleu(4).compute_score(true, said), strict=True)
-        others = (_part("meteor.meteor").Meteor, _part("rouge.rouge").Rouge, _part("cider.cider").Cider)
-        return [*bleus, *(scorer().compute_score(true, said) for scorer in others)]
+        others = (_meteor(), _part("rouge.rouge").Rouge(), _part("cider.cider").Cider())
+        return [*bleus, *(scorer.compute_score(true, said) for scorer in others)]
 
 
 def caption_scores(predictions: Sequence[str], references: Sequence[Sequence[str]]) -> list[float]:

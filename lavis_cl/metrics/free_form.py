@@ -9,7 +9,7 @@ _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)"
 # A letter alone, before its option's text, in brackets, or after words such as "the answer is".
 _LETTERS = (
     r"(?i)\A\W*([a-z])\W*\Z",
-    r"\A\W*([A-Za-z])[.):]\s",
+    r"\A\W*([A-Za-z])[.):]\s(?!or |and )",
     r"(?i:answer|option|choice)(?: is|:| is:)? \(?([A-Z])\b(?! [a-z])",
     r"\(([A-Za-z])\)",
 )

@@ -60,8 +60,10 @@ def science(prediction: str, references: Sequence[str], question: str, image: st
     def is_right(said: str, true: str) -> bool | float:
         if is_science_choice(image):
             return said == true
-        wanted = true.split(",") if "Which states" in question else [true]  # each keeps the space after its comma
-        return sum(item in said for item in wanted) / len(wanted)
+        if "Which states" not in question:
+            return true in said
+        wanted = set(true.split(","))  # each item keeps the space after its comma, so their order counts
+        return len(wanted & set(said.split(","))) / len(wanted)
 
     return _unless_unanswerable(is_right)(prediction, references)
 

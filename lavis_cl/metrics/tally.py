@@ -33,6 +33,11 @@ def future_after(learned: int) -> str:
     return f"future_{learned:02d}"
 
 
+def split_of(test: str) -> str:
+    """What the data of a test outside the tasks stands under, beside the splits."""
+    return GENERAL if test == GENERAL else COMPOSITIONAL
+
+
 def is_row(stage: str) -> bool:
     """Whether it is a row of the accuracy matrix."""
     return stage.startswith("task_") or stage == CHECKPOINT

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from lavis_cl.config.roles import ADAPTERS, BINDING, FREE, SCORING, TRAINING, Role, role_of
 from lavis_cl.config.settings import flattened
+from lavis_cl.metrics.tally import split_of
 from lavis_cl.storage.first_release import UNSTATED
 from lavis_cl.storage.results import TrainingRecord
 from lavis_cl.storage.stored_run import StoredRun
@@ -144,6 +145,13 @@ class Entry(StoredRun):
         return scored.by_task(scored.results.experts.oracle) if scored and scored.results.experts else None
 
     @property
+    def with_true_task(self) -> dict[str, float] | None:
+        """Each task's accuracy when its own expert answers. Version 0.1 has it only where every expert was scored."""
+        if self.results.true_task:
+            return self.by_task(self.results.true_task)
+        return {task: self.experts[task][task] for task in self.results.tasks} if self.experts else None
+
+    @property
     def _with_experts(self) -> "Entry | None":
         return next((entry for entry in self.with_evaluations if entry.results.experts), None)
 
@@ -157,7 +165,8 @@ class Entry(StoredRun):
         }
 
     def compositional_key(self, name: str) -> tuple[str, str, str]:
-        return name, self.results.compositional_scorers[name], self.results.data_sha256["compositional"][name]
+        """It serves the general questions too."""
+        return name, self.results.compositional_scorers[name], self.results.data_sha256[split_of(name)][name]
 
 
 @dataclass
@@ -199,8 +208,22 @@ class Comparison:
     @property
     def title(self) -> str:
         results = self.runs[0].results
-        backbone = f"{results.backbone.arch} ({results.backbone.model_type})"
-        return f"{results.benchmark.name}, {results.split} split, {backbone}, scorer {results.scorer}"
+        answers = "disjoint answers, " if results.benchmark.disjoint_answers else ""
+        return f"{results.benchmark.name}, {results.split} split, {self.backbone}, {answers}scorer {results.scorer}"
+
+    @property
+    def backbone(self) -> str:
+        return "{arch} ({model_type})".format(**dict(self.runs[0].results.backbone))
+
+    def fusion_pairs(self) -> list[tuple[Variant, Variant]]:
+        """The variants that differ in knowledge fusion alone, with it and without."""
+        return [
+            (fused, plain)
+            for fused in self.variants
+            for plain in self.variants
+            if (recipe := fused.runs[0].recipe).get("method.fusion")
+            and recipe | {"method.fusion": False} == plain.runs[0].recipe
+        ]
 
     @property
     def notes(self) -> list[str]:

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from lavis_cl.metrics.answers import cleaner
@@ -43,19 +45,22 @@ def charts(comparison: Comparison) -> Iterator[Chart]:
         for variant in comparison.variants
         for order, runs in grouped(variant.runs, lambda run: run.order).items()
     ]
-    for draw in (_accuracy, _router):
+    for draw in (_accuracy, _dependency, _router):
         for repeats in all_repeats:
             yield from draw(repeats)
     yield from _sequence(comparison)
     yield from _compositional(comparison)
-    yield _answer_overlap(comparison)
+    yield answer_overlap(comparison)
     with_experts = [
         _Repeats(label, scored) for label, runs in all_repeats if (scored := [r for r in runs if r.experts])
     ]
     for repeats in with_experts:
         yield from _experts(repeats)
-        for other in with_experts:
-            yield from _fusion(repeats, other)
+    for pair in comparison.fusion_pairs():
+        fused, plain = ([one for one in with_experts if one.runs[0] in variant.runs] for variant in pair)
+        for first, second in product(fused, plain):
+            if first.runs[0].order == second.runs[0].order:
+                yield from _fusion(first, second)
     yield _parameters(comparison)
 
 
@@ -66,19 +71,34 @@ def _zero_shot(run: Entry, tasks: Sequence[str]) -> list[float]:
 def _accuracy(repeats: _Repeats) -> Iterator[Chart]:
     if runs := [run for run in repeats.runs if run.is_sequence]:
         tasks = repeats.tasks
-        padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in run.results.matrix] for run in runs]
+        matrices = (run.results.full_matrix or run.results.matrix for run in runs)
+        padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in matrix] for matrix in matrices]
         values = [_zero_shot(runs[0], tasks), *np.mean(padded, axis=0)]
         rows, columns = Axis("after learning", [f"({ZERO_SHOT})", *tasks]), Axis("tested on", tasks)
         figure = plots.heat_map(f"Accuracy: {repeats.label}", values, rows, columns, ACCURACY)
         yield Chart(f"accuracy {repeats.label}", "A column that fades downward is a task being forgotten.", figure)
 
 
+def _dependency(repeats: _Repeats) -> Iterator[Chart]:
+    if matrices := [matrix for run in repeats.runs if run.is_sequence and (matrix := run.results.full_matrix)]:
+        steps = np.diff([_zero_shot(repeats.runs[0], repeats.tasks), *np.mean(matrices, axis=0)], axis=0)
+        rows, columns = Axis("learning", repeats.tasks), Axis("tested on", repeats.tasks)
+        figure = plots.heat_map(f"Task dependency: {repeats.label}", steps, rows, columns, POINTS, True)
+        caption = (
+            "Each task's accuracy after learning a task, minus that before. The formula is ours; the paper gives none."
+        )
+        yield Chart(f"dependency {repeats.label}", caption, figure)
+
+
 def _router(repeats: _Repeats) -> Iterator[Chart]:
     if repeats.runs[0].results.router_accuracy is not None:
-        experts = repeats.runs[0].order
+        experts = [*repeats.runs[0].order, *([None] if repeats.runs[0].results.declined else [])]
         counts = [Counter(p.expert for run in repeats.runs for p in run.final_predictions[t]) for t in repeats.tasks]
         values = [[100 * count[expert] / count.total() for expert in experts] for count in counts]
-        rows, columns = Axis("questions of", repeats.tasks), Axis("sent to the expert of", experts)
+        rows, columns = (
+            Axis("questions of", repeats.tasks),
+            Axis("sent to the expert of", [name or "(declined)" for name in experts]),
+        )
         figure = plots.heat_map(f"Routing: {repeats.label}", values, rows, columns, "questions (%)")
         yield Chart(f"router {repeats.label}", "The router's confusion matrix after the last task.", figure)
 
@@ -110,7 +130,7 @@ def _compositional(comparison: Comparison) -> Iterator[Chart]:
         yield Chart("compositional", "After the last task. The number of questions is in brackets.", figure)
 
 
-def _answer_overlap(comparison: Comparison) -> Chart:
+def answer_overlap(comparison: Comparison, title: str = "Overlap of answers", panel: Axes | None = None) -> Chart:
     tasks, run = comparison.tasks, comparison.runs[0]
     clean = cleaner(run.results.scorer)
     answers = [
@@ -126,9 +146,7 @@ def _answer_overlap(comparison: Comparison) -> Chart:
         "Counted on the scored questions, by their most frequent reference. Where tasks share answers, a model that "
         "has forgotten one task still scores on it with another's answers."
     )
-    return Chart(
-        "answer_overlap", caption, plots.heat_map("Overlap of answers", values, rows, columns, "questions (%)")
-    )
+    return Chart("answer_overlap", caption, plots.heat_map(title, values, rows, columns, "questions (%)", panel=panel))
 
 
 def _expert_matrix(runs: Sequence[Entry], tasks: Sequence[str]) -> np.ndarray:
@@ -152,11 +170,7 @@ def _experts(repeats: _Repeats) -> Iterator[Chart]:
 
 def _fusion(fused: _Repeats, plain: _Repeats) -> Iterator[Chart]:
     """For two variants in one order that differ in fusion alone."""
-    first, second, tasks = fused.runs[0], plain.runs[0], fused.tasks
-    if first.order != second.order or not first.recipe.get("method.fusion"):
-        return
-    if first.recipe | {"method.fusion": False} != second.recipe:
-        return
+    first, tasks = fused.runs[0], fused.tasks
     with_fusion, without = _expert_matrix(fused.runs, tasks), _expert_matrix(plain.runs, tasks)
     rows, columns = Axis("expert of", first.order), Axis("tested on", tasks)
     figure = plots.heat_map(f"What fusion adds: {fused.label}", with_fusion - without, rows, columns, POINTS, True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from lavis_cl.metrics.paired import Differences, paired_interval
 from lavis_cl.metrics.predictions import Prediction, by_task, scores_by_id
-from lavis_cl.metrics.tally import COMPOSITIONAL
+from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL, general_after
 from lavis_cl.reports.comparison import Comparison, Entry
 from lavis_cl.reports.markup import Cell, Table
 
@@ -19,6 +19,8 @@ def _tests(run: Entry) -> dict[_Test, Mapping[str, Sequence[Prediction]]]:
         if COMPOSITIONAL in entry.results.stages:
             for name, lines in by_task(entry.predictions(COMPOSITIONAL)).items():
                 tests[entry.compositional_key(name)] = {name: lines}
+    if run.results.general:
+        tests[run.compositional_key(GENERAL)] = {GENERAL: run.predictions(general_after(len(run.results.tasks)))}
     return tests
 
 

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, font_manager, rc_context
@@ -49,9 +50,15 @@ def _short(labels: Sequence[str]) -> list[str]:
     return [textwrap.fill(label, 36, max_lines=3, placeholder="…") for label in labels]
 
 
-def _axes(width: float, height: float, title: str) -> tuple[Figure, Axes]:
-    figure = Figure(figsize=(width, height))
-    axes = figure.subplots()
+def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
+    """For several charts in one figure, each of this size in inches. A chart takes one as its `panel`."""
+    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+    return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
+
+
+def _axes(width: float, height: float, title: str, panel: Axes | None = None) -> tuple[Figure, Axes]:
+    axes = panel or Figure(figsize=(width, height)).subplots()
+    figure: Any = axes.figure
     axes.set_title(textwrap.fill(title, 64), fontsize=10, pad=10)
     return figure, axes
 
@@ -62,13 +69,15 @@ class Axis:
     labels: Sequence[str]
 
 
-def heat_map(title: str, values: ArrayLike, rows: Axis, columns: Axis, unit: str, signed: bool = False) -> Figure:
+def heat_map(
+    title: str, values: ArrayLike, rows: Axis, columns: Axis, unit: str, signed: bool = False, panel: Axes | None = None
+) -> Figure:
     """Percentages, or with `signed` differences between them. NaN leaves a cell empty."""
     cells = np.array(values, dtype=float)
     inches = min(0.55, 14 / max(cells.shape))
-    figure, axes = _axes(inches * cells.shape[1] + 1.8, inches * cells.shape[0] + 0.9, title)
+    figure, axes = _axes(inches * cells.shape[1] + 1.8, inches * cells.shape[0] + 0.9, title, panel)
     limit = max(1.0, np.nanmax(np.abs(cells)))
-    colors, low, high = ("RdBu", -limit, limit) if signed else ("Blues", 0, 100)
+    colors, low, high = ("RdBu", -limit, limit) if signed else ("Blues", 0, max(100, limit))
     image = axes.imshow(cells, cmap=colors, vmin=low, vmax=high, aspect="auto")
     figure.colorbar(image, label=unit, pad=0.03)
     axes.set_xticks(range(cells.shape[1]), _short(columns.labels), rotation=40, ha="right", rotation_mode="anchor")
@@ -109,16 +118,23 @@ def lines(title: str, series: Series, x_title: str, y_title: str, reference: str
         axes.plot(steps, means, "--" if label == reference else f"{_MARKERS[index % 10]}-", color=color, label=label)
         axes.fill_between(steps, means - sds, means + sds, color=color, alpha=0.2, linewidth=0)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel=x_title, ylabel=y_title, ylim=(-2, 102))
+    axes.set(xlabel=x_title, ylabel=y_title, ylim=(-2, max(102, axes.get_ylim()[1])))
     _finish(axes, "y")
     return figure
 
 
-def bars(title: str, groups: Sequence[str], series: Series, unit: str, reference: str | None = None) -> Figure:
+def bars(
+    title: str,
+    groups: Sequence[str],
+    series: Series,
+    unit: str,
+    reference: str | None = None,
+    panel: Axes | None = None,
+) -> Figure:
     """A labelled horizontal bar for each group and series, with whiskers of one standard deviation."""
     labels = _short(groups)
     rows = max(len(series), *(len(label.splitlines()) for label in labels))
-    figure, axes = _axes(5, 0.7 + len(groups) * (0.12 + 0.17 * rows), title)
+    figure, axes = _axes(5, 0.7 + len(groups) * (0.12 + 0.17 * rows), title, panel)
     height = 0.8 / len(series)
     for index, (label, values) in enumerate(series.items()):
         (means, sds), places = _numbers(values), np.arange(len(groups)) - 0.4 + (index + 0.5) * height
@@ -126,6 +142,6 @@ def bars(title: str, groups: Sequence[str], series: Series, unit: str, reference
         axes.bar_label(drawn, fmt="{:.3g}", padding=3, fontsize=7)
     axes.set_yticks(range(len(groups)), labels)
     axes.set(xlabel=unit, ylim=(len(groups) - 0.5, -0.5))
-    axes.set_xlim(0, 1.1 * axes.get_xlim()[1])
+    axes.set_xlim(min(0, axes.get_xlim()[0]), 1.1 * axes.get_xlim()[1])
     _finish(axes, "x", legend=len(series) > 1)
     return figure

@@ -3,7 +3,7 @@
 import base64
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,20 @@ import jinja2
 
 from lavis_cl.errors import UserError
 from lavis_cl.reports import plots
-from lavis_cl.reports.comparison import Comparison, Entry, compare
+from lavis_cl.reports.across import by_answers, by_backbone
+from lavis_cl.reports.comparison import Entry, compare
 from lavis_cl.reports.examples import galleries
-from lavis_cl.reports.figures import charts
-from lavis_cl.reports.markup import cell_text, to_csv, to_latex, to_markdown
+from lavis_cl.reports.figures import Chart, charts
+from lavis_cl.reports.markup import Table, cell_text, to_csv, to_latex, to_markdown
+from lavis_cl.reports.published import published
 from lavis_cl.reports.tables import tables
 from lavis_cl.storage.report_folder import replace_report
 
+_PRINTED = ("by_backbone", "main", "published", "corrected", "general")
 logger = logging.getLogger(__name__)
 
 
-def write_report(locations: Sequence[Path], out: Path) -> str:
+def write_report(locations: Sequence[Path], out: Path, with_published: bool = False) -> str:
     """Returns the main tables as Markdown."""
     runs = {run.path.resolve(): run for run in map(Entry.finished, locations)}
     _check_scorers(list(runs.values()))
@@ -30,13 +33,24 @@ def write_report(locations: Sequence[Path], out: Path) -> str:
         logger.warning(remark)
 
     files: dict[str, bytes] = {}
-    sections = [_section(c, f"-{number}" if number > 1 else "", files) for number, c in enumerate(comparisons, 1)]
+    sections = []
+    for number, comparison in enumerate(comparisons, 1):
+        made, suffix = tables(comparison), f"-{number}" if number > 1 else ""
+        if with_published and (beside := published(comparison)).rows:
+            made.insert(1, beside)
+        elif with_published:
+            logger.warning("%s", beside.caption)
+            comparison.remarks.append(beside.caption)
+        own = {"comparison": comparison, "galleries": list(galleries(comparison))}
+        sections.append(own | _write(made, charts(comparison), suffix, files))
+    overview = _write(list(by_backbone(comparisons)), by_answers(comparisons), "", files)
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     pages.filters |= {"cell_text": cell_text, "base64": lambda data: base64.b64encode(data).decode()}
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    files["index.html"] = template.render(sections=sections).encode()
+    files["index.html"] = template.render(sections=sections, overview=overview).encode()
     replace_report(out, files)
-    return "\n".join(to_markdown(section["tables"][0]) for section in sections)
+    shown = (table for part in (overview, *sections) for table in part["tables"] if table.name in _PRINTED)
+    return "\n".join(map(to_markdown, shown))
 
 
 def _check_scorers(runs: Sequence[Entry]) -> None:
@@ -52,20 +66,20 @@ def _check_scorers(runs: Sequence[Entry]) -> None:
         logger.warning("%s.", problem)
 
 
-def _section(comparison: Comparison, suffix: str, files: dict[str, bytes]) -> dict[str, Any]:
-    """Adds the comparison's tables and figures to `files`, and returns its part of the page."""
-    made = tables(comparison)
-    for table in made:
-        files[f"tables/{table.name}{suffix}.md"] = to_markdown(table).encode()
-        files[f"tables/{table.name}{suffix}.tex"] = to_latex(table).encode()
-        files[f"tables/{table.name}{suffix}.csv"] = to_csv(table).encode("utf-8-sig")  # the mark is for Excel
+def _write(made: Sequence[Table], drawn: Iterable[Chart], suffix: str, files: dict[str, bytes]) -> dict[str, Any]:
+    """Adds the tables and figures to `files`, and returns them as the page needs them."""
+    for index, table in enumerate(made):
+        name = f"tables/{table.name}{suffix}"
+        name += f".{index}" if f"{name}.md" in files else ""
+        files[f"{name}.md"], files[f"{name}.tex"] = to_markdown(table).encode(), to_latex(table).encode()
+        files[f"{name}.csv"] = to_csv(table).encode("utf-8-sig")  # the mark is for Excel
     pictures: list[tuple[str, str, bytes]] = []
     with plots.style():
-        for chart in charts(comparison):
+        for chart in drawn:
             name = re.sub(r"[^a-z0-9_]+", "-", chart.name.lower())[:80].strip("-") + suffix
             if f"figures/{name}.png" in files:  # long labels can shorten to the same name
                 name += f".{len(pictures)}"
             for format in ("png", "pdf"):
                 files[f"figures/{name}.{format}"] = plots.encode(chart.figure, format)
             pictures.append((name, chart.caption, files[f"figures/{name}.png"]))
-    return {"comparison": comparison, "tables": made, "pictures": pictures, "galleries": list(galleries(comparison))}
+    return {"tables": made, "pictures": pictures}

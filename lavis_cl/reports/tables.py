@@ -2,44 +2,98 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
 from lavis_cl.metrics.predictions import error_of_mean, scores_by_id, standard_error
-from lavis_cl.reports.comparison import Comparison, Entry, Variant
+from lavis_cl.metrics.tally import GENERAL
+from lavis_cl.reports.comparison import Comparison, Entry, Variant, grouped
 from lavis_cl.reports.markup import Cell, Spread, Table
 from lavis_cl.reports.paired import paired
+from lavis_cl.storage.results import Results
 
 _METRICS = {"ap": "AP", "af": "AF", "faa": "FAA", "caa": "CAA", "ffm": "FFM", "bwt": "BWT", "gain": "Gain"}
+_INSTRUCTION_METRICS = {"mft": "MFT", "mfn": "MFN", "maa": "MAA", "bwt": "BWT", "gain": "Gain"}
 ZERO_SHOT = "zero-shot"
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    makers = (_main, _standard_errors, paired, compositional, _novel_composition, _experts, _parameters, _kept)
-    return [table for make in makers if (table := make(comparison)).rows]
+    makers = (_main, _corrected, _general, _standard_errors, paired, compositional, _novel_composition, _experts)
+    return [table for make in (*makers, _parameters, _kept) if (table := make(comparison)).rows]
 
 
-def _per_task(tasks: Sequence[str], rows: Sequence[Mapping[str, float]]) -> list[Cell]:
+def _metrics(comparison: Comparison) -> dict[str, str]:
+    """By the names that the benchmark's own papers use."""
+    names = (
+        _INSTRUCTION_METRICS if comparison.runs[0].results.benchmark.name in ("coin", "ucit", "mllm_dcl") else _METRICS
+    )
+    return names | ({"fwt": "FWT"} if any("fwt" in run.results.metrics for run in comparison.runs) else {})
+
+
+def per_task(tasks: Sequence[str], rows: Sequence[Mapping[str, float]]) -> list[Cell]:
     """A cell for each task, and one for the mean over tasks."""
     means = (fmean(row[task] for task in tasks) for row in rows)
     return [*(Spread.of(row[task] for row in rows) for task in tasks), Spread.of(means)]
 
 
-def _main(comparison: Comparison) -> Table:
-    tasks, first = comparison.tasks, comparison.runs[0]
-    *bare, mean = _per_task(tasks, [first.by_task(first.results.zero_shot)])
-    rows: list[list[Cell]] = [
-        [ZERO_SHOT, *bare, *(mean if key in ("ap", "faa") else None for key in _METRICS), None, None]
-    ]
+def _scores(comparison: Comparison, of: Callable[[Results], Any]) -> list[list[Cell]]:
+    """The zero-shot row and one for each variant. `of` gives a run's `zero_shot`, `matrix` and `metrics`."""
+    tasks, first, keys = comparison.tasks, comparison.runs[0], _metrics(comparison)
+    *bare, mean = per_task(tasks, [first.by_task(of(first.results).zero_shot)])
+    rows: list[list[Cell]] = [[ZERO_SHOT, *bare, *(mean if key in ("ap", "faa", "mfn") else None for key in keys)]]
     for variant in comparison.variants:
-        results = [run.results for run in variant.runs]
-        final = _per_task(tasks, [run.by_task(run.results.matrix[-1]) for run in variant.runs])[:-1]
-        metrics = [Spread.of(result.metrics[key] for result in results) for key in _METRICS]
-        routing = Spread.of(result.router_accuracy for result in results)
-        rows.append([variant.label, *final, *metrics, routing, len(results)])
+        final = per_task(tasks, [run.by_task(of(run.results).matrix[-1]) for run in variant.runs])[:-1]
+        metrics = [Spread.of(of(run.results).metrics.get(key) for run in variant.runs) for key in keys]
+        rows.append([variant.label, *final, *metrics])
+    return rows
+
+
+def _main(comparison: Comparison) -> Table:
+    bare, *rows = _scores(comparison, lambda results: results)
+    for row, variant in zip(rows, comparison.variants, strict=True):
+        row += [Spread.of(run.results.router_accuracy for run in variant.runs), len(variant.runs)]
     caption = " ".join([f"Accuracy in percent after the last task.{comparison.spread_note}", *comparison.notes])
-    return Table("main", comparison.title, caption, ["Method", *tasks, *_METRICS.values(), "Routing", "Runs"], rows)
+    header = ["Method", *comparison.tasks, *_metrics(comparison).values(), "Routing", "Runs"]
+    return Table("main", comparison.title, caption, header, [[*bare, None, None], *rows])
+
+
+def _corrected(comparison: Comparison) -> Table:
+    results = [run.results for run in comparison.runs]
+    differs = any(one.corrected and one.corrected.differ_from(one) for one in results)
+    scorers = results[0].corrected.scorers if results[0].corrected else {}
+    changes = ", ".join(f"{name} on {task}" for task, name in scorers.items())
+    caption = f"The same answers, with our scorers in place of the official ones that have a defect: {changes}."
+    rows = _scores(comparison, lambda one: one.corrected) if differs else []
+    header = ["Method", *comparison.tasks, *_metrics(comparison).values()]
+    return Table("corrected", "With corrected scorers", caption + comparison.spread_note, header, rows)
+
+
+def _general(comparison: Comparison) -> Table:
+    """What each method gains on its tasks, beside what that costs elsewhere."""
+    rows: list[list[Cell]] = []
+    scored = [run for run in comparison.runs if run.results.general]
+    for key, runs in (by_questions := grouped(scored, lambda run: run.compositional_key(GENERAL))).items():
+        bare: Any = runs[0].results
+        label = ZERO_SHOT + f", on questions {key[2][:6]}" * (len(by_questions) > 1)
+        rows.append([label, fmean(bare.zero_shot), None, None, bare.general.zero_shot, None, None, None])
+        for variant in comparison.variants:
+            if figures := [_gains_and_costs(run) for run in variant.runs if run in runs]:
+                rows.append([variant.label, *map(Spread.of, zip(*figures, strict=True))])
+    caption = (
+        "In percent, after the last task. General questions belong to no task, and the declined ones among them were "
+        f"left to the bare backbone. Kept is old data and its statistics.{comparison.spread_note}"
+    )
+    header = ["Method", "AP", "AP, true task", "AF", "General", "Declined", "Kept (MB)", "Learning (minutes)"]
+    return Table("general", "General questions", caption, header, rows)
+
+
+def _gains_and_costs(run: Entry) -> list[float | None]:
+    results: Any = run.results
+    logs, true_task = run.trained.training, results.true_task and fmean(results.true_task)
+    kept = sum(size for kind, size in logs[-1].kept_bytes.items() if kind != "weights") / 1e6
+    scores = [results.metrics["ap"], true_task, results.metrics["af"], results.general.accuracy]
+    return [*scores, results.general.declined, kept, sum(log.seconds for log in logs) / 60]
 
 
 def _sampling_errors(tasks: Sequence[str], scores: Sequence[Mapping[str, Sequence[float]]]) -> list[Cell]:
@@ -110,22 +164,23 @@ def _novel_composition(comparison: Comparison) -> Table:
 
 
 def _expert_rows(variant: Variant) -> Iterator[tuple[str, list[Mapping[str, float]]]]:
-    scored = [(run, run.experts, run.oracle) for run in variant.runs if run.experts and run.oracle]
-    if scored:
-        yield "routed", [run.by_task(run.results.matrix[-1]) for run, _, _ in scored]
-        yield "each task's own expert", [{task: experts[task][task] for task in best} for _, experts, best in scored]
+    if given := [(run, own) for run in variant.runs if (own := run.with_true_task)]:
+        yield "routed", [run.by_task(run.results.matrix[-1]) for run, _ in given]
+        yield "each task's own expert", [own for _, own in given]
+    if scored := [(run, run.experts, run.oracle) for run in variant.runs if run.experts and run.oracle]:
         yield "last expert alone", [experts[run.order[-1]] for run, experts, _ in scored]
         yield "any expert right (oracle)", [best for _, _, best in scored]
 
 
 def _experts(comparison: Comparison) -> Table:
     rows: list[list[Cell]] = [
-        [f"{variant.label}: {kind}", *_per_task(comparison.tasks, accuracies), len(accuracies)]
+        [f"{variant.label}: {kind}", *per_task(comparison.tasks, accuracies), len(accuracies)]
         for variant in comparison.variants
         for kind, accuracies in _expert_rows(variant)
     ]
     caption = (
-        f"Accuracy in percent. The oracle takes the best answer of any expert to each question.{comparison.spread_note}"
+        "Accuracy in percent. Each task's own expert is what a faultless router would give. The oracle takes the best "
+        f"answer of any expert to each question, and is partly luck.{comparison.spread_note}"
     )
     return Table("experts", "Experts", caption, ["Answers from", *comparison.tasks, "AP", "Runs"], rows)
 

@@ -3,12 +3,14 @@
 import re
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torchvision.transforms.functional import to_pil_image
 
 from lavis_cl.backbones.base import Decoding
 from lavis_cl.backbones.features import converted, stack, unstack
+from lavis_cl.datasets.regions import Regions
 from lavis_cl.errors import UserError
 from lavis_cl.stack import HAS_LAVIS
 from tests.small_models import build
@@ -19,11 +21,15 @@ QUESTIONS = ["Why?", "What color is the thing at the top left of it all?", "Is t
 ANSWERS = ["a long answer", "red", "no", "2"]
 
 
-OF_THIS_STACK = ["small_blip", "small_albef"] if HAS_LAVIS else ["llava", "idefics3", "qwen2_5_vl", "qwen3_vl"]
+OF_THIS_STACK = (
+    ["small_blip", "small_albef"] if HAS_LAVIS else ["llava", "assembled", "idefics3", "qwen2_5_vl", "qwen3_vl"]
+)
 
 
-@pytest.fixture(params=["small_blip2", "small_opt", *OF_THIS_STACK])
+@pytest.fixture(params=["small_blip2", "small_opt", "vl_t5", *OF_THIS_STACK])
 def section(request, small_vlm):
+    if request.param == "vl_t5":
+        return {"arch": "vl_t5_cl", "model_type": "tiny", "dropout": 0.1, "decoding": {"max_new_tokens": 10}}
     return request.getfixturevalue(request.param)[1] if request.param.startswith("small") else small_vlm(request.param)
 
 
@@ -32,6 +38,8 @@ def random_features(model):
     if (processor := model.backbone.own_processor) is None:
         return model.encode_images(torch.randn(4, 3, 32, 32))
     images = (to_pil_image(torch.rand(3, *size)) for size in [(32, 32), (24, 90), (120, 50)])
+    if model.backbone.reads_regions:
+        images = (Regions(*(torch.rand(n, size).numpy() for size in (192, 4)), np.ones(2)) for n in (3, 1, 7))
     return model.encode_images([*map(processor, images)])[[0, 1, 2, 1]]
 
 
@@ -136,8 +144,12 @@ def test_text_that_spells_a_control_token_stays_text(model):
 
 @pytest.mark.skipif(not HAS_LAVIS, reason="these models are then folders, which test_hub.py damages")
 def test_a_missing_or_misshapen_tensor_is_refused(section, tmp_path):
-    weights = torch.load(section["pretrained"])["model"]
-    name = next(key for key in weights if key.endswith(".attention.self.query.weight"))
+    weights = (
+        torch.load(section["pretrained"])["model"]
+        if "pretrained" in section
+        else build(section).backbone.t5.state_dict()
+    )
+    name = next(key for key in weights if key.endswith((".attention.self.query.weight", ".q.weight")))
     for damaged in ({k: v for k, v in weights.items() if k != name}, weights | {name: torch.zeros(3)}):
         torch.save({"model": damaged}, tmp_path / "damaged.pth")
         with pytest.raises(UserError, match=name):

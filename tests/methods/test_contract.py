@@ -13,6 +13,7 @@ from lavis_cl.contract.checks import CHECKS, Case
 from lavis_cl.contract.fixtures import write_projects
 from lavis_cl.methods.registry import METHODS
 from lavis_cl.stack import HAS_LAVIS
+from tests.made_up_files import write_regions
 from tests.tiny_runs import CHECKOUT
 
 pytestmark = pytest.mark.slow
@@ -31,26 +32,43 @@ SETTINGS = {
     "ewc": "importance_samples=3",
     "mas": "importance_samples=3",
     "cl_moe": "profile_samples=3",
+    "moe_lora": "rank=16 alpha=32",
+    "o_lora": "orthogonality=0.005",
+    "reg_lora": "strength=1",
+    "hide": "temperature=0.01 cross_terms=false",
+    "disco": "temperature=0.01",
 }
 LARGE_MODEL = "model.train_projector=true model.gradient_checkpointing=true"
+PUBLISHED_BLIP = "model.adapt_all_layers=true model.train_answer_head=true"
 VARIANTS = {
     "dual_moe_plus-both": ("blip2", "dual_moe_plus", f"{SETTINGS['dual_moe_plus']} model.adapter_placement=both"),
     "er-reservoir": ("blip", "er", "reservoir=true separate_updates=true run.target_rule=sampled_weighted"),
     "gab-classifier": ("blip", "gab", "balancing=classifier pair_decoding.max_new_tokens=12"),
-    "madq-all-modules": ("blip", "madq", "frozen_teacher=true model.adapt_image_encoder=true"),
+    "madq-all-modules": ("blip", "madq", f"frozen_teacher=true model.adapt_image_encoder=true {PUBLISHED_BLIP}"),
     "dual_moe_plus-projector": ("qwen3_vl", "dual_moe_plus", f"{SETTINGS['dual_moe_plus']} {LARGE_MODEL}"),
+    "ewc-published": ("blip", "ewc", f"importance_samples=3 {PUBLISHED_BLIP}"),
+    "dual_moe-open": ("blip2", "dual_moe", f"{SETTINGS['dual_moe_plus']} router=open"),
+    "cl_moe-untuned": ("assembled", "cl_moe", f"profile_samples=3 top_k=8 gamma=0.1 {LARGE_MODEL}"),
     "moe_adapters-freezing": ("blip", "moe_adapters", "freeze_top=2 scale=1"),
 }
 BACKBONES = ("blip2", "blip") if HAS_LAVIS else ("blip2", "llava", "idefics3", "qwen2_5_vl", "qwen3_vl")
 OURS = sorted(name for name, method in METHODS.items() if not file_sha256(method))
-VARIANTS = {key: case for key, case in VARIANTS.items() if case[0] in BACKBONES}
+LATER = ("disco", "hide", "moe_lora", "o_lora", "open_moe", "reg_lora")
+VARIANTS = {key: case for key, case in VARIANTS.items() if case[0] in (*BACKBONES, *["assembled"] * (not HAS_LAVIS))}
 if "LAVIS_CL_ALL_PAIRS" in os.environ:
     PAIRS = {(b, name) for name in OURS for b in BACKBONES}
 elif HAS_LAVIS:  # For time, each baseline runs once on each stack: here on BLIP, as itself or as a variant.
     PAIRS = {("blip", name) for name in OURS} - {case[:2] for case in VARIANTS.values()}
     PAIRS |= {("blip2", name) for name in ("dual_moe", "madq", "vanilla")}
 else:
-    PAIRS = {*zip(cycle(BACKBONES[1:]), OURS), *(("blip2", name) for name in ("dual_moe", "er", "vqacl"))}
+    PAIRS = {
+        *zip(cycle(BACKBONES[1:]), sorted(OURS, key=LATER.__contains__)),
+        *(("blip2", name) for name in ("dual_moe", "er", "vqacl")),
+    }
+ON_VL_T5 = ("vanilla", "ewc", "er", "vs", "joint", "mas", "der", "vqacl")  # half on each stack
+PAIRS |= {
+    ("vl_t5", name) for name in (ON_VL_T5 if "LAVIS_CL_ALL_PAIRS" in os.environ else ON_VL_T5[4 * HAS_LAVIS :][:4])
+}
 CASES = {f"{name}-{b}": (b, name, SETTINGS.get(name, "")) for b, name in sorted(PAIRS)} | VARIANTS
 for key in {f"cl_moe-{b}" for b in BACKBONES[1:] if not HAS_LAVIS} & CASES.keys():
     # By default it undoes a later task's training in six of its eight experts, which a few steps cannot outweigh here.
@@ -64,7 +82,13 @@ CASES |= {f"example-{b}": (b, "rehearse_questions", "model.method_file={example}
 def make_case(tmp_path_factory, small_vlm):
     folder = tmp_path_factory.mktemp("contract")
     projects = write_projects(folder)
-    for family in BACKBONES[2:]:
+    write_regions(folder / "data/regions.tsv", folder.glob("data/*.png"))
+    project = yaml.safe_load(projects["blip2"].read_text())
+    project["model"] |= {"arch": "vl_t5_cl", "dropout": 0.1}
+    project["datasets"]["custom"]["region_files"] = ["regions.tsv"]
+    project["run"] |= {"init_lr": 0.005, "max_epoch": 5}
+    (projects.setdefault("vl_t5", folder / "vl_t5.yaml")).write_text(yaml.safe_dump(project))
+    for family in () if HAS_LAVIS else ("assembled", *BACKBONES[2:]):
         project = yaml.safe_load(projects["llava"].read_text())
         project["model"] |= small_vlm(family)
         projects[family] = folder / f"{family}.yaml"

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lavis_cl.datasets.images import ImageFolder, check_image_file
 from lavis_cl.datasets.limits import check_record

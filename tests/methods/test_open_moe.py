@@ -1,0 +1,97 @@
+import json
+import random
+
+import numpy as np
+import pytest
+
+from lavis_cl.cli import main
+from lavis_cl.methods.parts.open_router import OpenRouter, describe
+from tests.made_up_files import write_photo
+from tests.tiny_runs import predictions, train
+
+WORDS = ["red", "green", "blue", "big", "small", "left", "right", "old", "new", "tall"]
+
+
+def samples(task, count, width=32, seed=0, question=None):
+    """Each task has its own kind of image, and its own opening of a question."""
+    images = 3 * np.random.RandomState(task).randn(width) + np.random.RandomState(100 + seed + task).randn(count, width)
+    rng = random.Random(seed)
+    return describe(
+        images, [question or f"kind{task} is it {rng.choice(WORDS)} or {rng.choice(WORDS)}" for _ in images]
+    )
+
+
+def router(tasks, give_away=0.05, count=200, **kind):
+    learned = OpenRouter(None, give_away)
+    for task in tasks:
+        learned.add(samples(task, count, **kind), [f"{n // 2}.png" for n in range(count)])
+    return learned
+
+
+def test_it_gives_away_about_the_share_asked_for_and_declines_what_is_new():
+    learned = router([0, 1], give_away=0.2)
+    own = learned.route(samples(1, 400, seed=7))
+    assert {route.expert for route in own} == {1} and 0.05 < np.mean([route.declined for route in own]) < 0.3
+    assert all(route.declined for route in learned.route(samples(2, 50)))
+    assert not any(route.declined for route in router([0], give_away=None).route(samples(2, 50)))
+
+
+def test_the_image_tells_tasks_apart_that_share_their_prompt():
+    learned = router([0, 1, 2], give_away=None, question="describe it")
+    assert [{r.expert for r in learned.route(samples(n, 50, seed=3, question="describe it"))} for n in range(3)] == [
+        {0},
+        {1},
+        {2},
+    ]
+
+
+def test_the_order_of_the_tasks_changes_no_bit():
+    first, second = router([0, 1, 2], count=20), router([2, 0, 1], count=20)
+    assert np.array_equal(first._solution, second._solution[:, [1, 2, 0]])
+    assert first._tasks[2].threshold == second._tasks[0].threshold
+
+
+def test_its_state_is_small_at_a_7b_models_width_and_restores():
+    learned, restored, asked = router([0], count=20, width=4096), OpenRouter(None, 0.05), samples(0, 9, 4096, seed=1)
+    restored.restore_state(state := learned.export_state())
+    assert sum(tensor.nbytes for tensor in state.values()) < 20e6 and restored.route(asked) == learned.route(asked)
+
+
+@pytest.mark.slow
+def test_a_run_scores_general_questions_and_leaves_them_to_the_bare_backbone(tmp_path, capsys):
+    write_photo(tmp_path / "photo.png", 200)
+    lines = [{"image": "photo.png", "question": f"who painted this {word} wall?", "answer": "yes"} for word in WORDS]
+    (tmp_path / "general.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    options = [f"datasets.scenes.general_file={tmp_path}/general.jsonl", "run.score_future=true"]
+    stored, plain = (train(tmp_path / name, f"model.method.name={name}", *options) for name in ("open_moe", "vanilla"))
+    bare = [line["prediction"] for line in predictions(tmp_path / "open_moe", "general_00")]
+    assert [line["prediction"] for line in predictions(tmp_path / "open_moe", "general_03")] == bare
+    general = stored["general"]
+    assert general["declined"] == 100 and general["after_each_task"] == [general["zero_shot"]] * 3
+    assert "declined" not in plain["general"] and "true_task" not in plain
+    assert stored["true_task"] == [stored["experts"]["matrix"][n][n] for n in range(3)]
+    assert [row[: n + 1] for n, row in enumerate(plain["full_matrix"])] == plain["matrix"] and len(
+        plain["full_matrix"][0]
+    ) == 3
+
+    assert (
+        main(
+            [
+                "ask",
+                str(tmp_path / "open_moe"),
+                "--image",
+                str(tmp_path / "photo.png"),
+                "--question",
+                lines[0]["question"],
+                "--details",
+            ]
+        )
+        == 0
+    )
+    reply = json.loads(capsys.readouterr().out)
+    assert reply["declined"] and reply["expert"] is None
+    assert (
+        main(["report", str(tmp_path / "open_moe"), str(tmp_path / "vanilla"), "--out", str(tmp_path / "report")]) == 0
+    )
+    assert "100.00" in (tmp_path / "report/tables/general.md").read_text()
+    assert ",general," in (tmp_path / "report/tables/paired.csv").read_text()
