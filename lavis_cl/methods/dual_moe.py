@@ -1,7 +1,7 @@
 """Dual-purpose experts, from "Learning to Compose: Continual Visual QA through a Dual-Purpose Mixture-of-Experts
 Framework". Each task gets an adapter that answers (VQA) and one that writes questions (VQG). Old experts write
 questions about the new task's images: these teach the router the old tasks, and the most confident are fused into
-the new expert. docs/methods.md lists what the paper leaves open and how it is settled here.
+the new expert. docs/departures.md lists what the paper leaves open and how it is settled here.
 """
 
 import logging

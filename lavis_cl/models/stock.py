@@ -75,7 +75,7 @@ def stock_models(backbone: dict[str, Any]) -> dict[str, StockModel]:
     found = {"lavis": StockModel("lavis", source)}
     if converted := _CONVERSIONS.get((source, backbone["vit_weights"], backbone[f"{family}_model"])):
         changes: dict[str, dict[str, Any]] = {"vision_config": {"layer_norm_eps": 1e-6}}
-        if family == "t5":  # LAVIS runs it with the exact GELU, and the conversion with an approximation
+        if family == "t5":  # LAVIS always runs it with the exact GELU, whatever a configuration says
             changes["text_config"] = {"dense_act_fn": "gelu"}
         found["transformers"] = StockModel("transformers", converted, changes, is_converted=True)
     return found
