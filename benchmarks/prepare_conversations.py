@@ -61,7 +61,8 @@ if __name__ == "__main__":
             if status:
                 sys.exit("prepare failed")
             seconds, busy = time.monotonic() - started, used.ru_utime + used.ru_stime
+            peak = used.ru_maxrss * 1024 / 1e9
             print(
-                f"{count:,} conversations: {seconds:.0f} s, {busy:.0f} s of processor time, {used.ru_maxrss * 1024 / 1e9:.2f} GB",
+                f"{count:,} conversations: {seconds:.0f} s, {busy:.0f} s of work, {peak:.2f} GB",
                 flush=True,
             )

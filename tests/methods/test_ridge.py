@@ -9,7 +9,7 @@ from router import gqa_questions, measure, vqa_questions
 from lavis_cl.config.project_file import read_project
 from lavis_cl.errors import UserError
 from lavis_cl.methods.dual_moe import DualMoESettings
-from lavis_cl.methods.parts.ridge import RidgeRouter, _features
+from lavis_cl.methods.parts.ridge import RidgeRouter, hashed_words
 from lavis_cl.runners.experiment import Experiment
 from tests.tiny_runs import PROJECT, adapter, config, predictions, same, tensors, train
 
@@ -30,9 +30,12 @@ def learned(tasks):
 def test_it_equals_weighted_least_squares_on_all_tasks_at_once(tasks):
     labels = np.repeat(range(len(tasks)), [*map(len, tasks)])
     roots = np.bincount(labels)[labels, None] ** -0.5
-    rows, targets = _features([q for task in tasks for q in task]).toarray() * roots, np.eye(len(tasks))[labels] * roots
+    rows, targets = (
+        hashed_words([q for task in tasks for q in task]).toarray() * roots,
+        np.eye(len(tasks))[labels] * roots,
+    )
     weights = rows.T @ np.linalg.solve(rows @ rows.T + 0.01 * np.eye(len(rows)), targets)  # the dual form
-    np.testing.assert_allclose(learned(tasks).scores(ASKED), _features(ASKED) @ weights, atol=1e-7)
+    np.testing.assert_allclose(learned(tasks).scores(ASKED), hashed_words(ASKED) @ weights, atol=1e-7)
 
 
 @settings(max_examples=25)
