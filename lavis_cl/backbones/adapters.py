@@ -76,8 +76,18 @@ class Adapters:
         self._active: list[str] = []  # every layer holds this very list
         self._trainable: tuple[str, ...] = ()
 
-    def add(self, name: str, copy_of: str | None = None, lora: bool = True, copies: bool = True) -> None:
-        """Adds a frozen, inactive adapter in fp32. Unless it is a copy, it starts out changing nothing."""
+    def add(
+        self,
+        name: str,
+        copy_of: str | None = None,
+        lora: bool = True,
+        copies: bool = True,
+        frozen_from: str | None = None,
+    ) -> None:
+        """Adds a frozen, inactive adapter in fp32. Unless it is a copy, it starts out changing nothing.
+
+        Its copies of modules that no longer train are those of the adapter `frozen_from`, if that is given.
+        """
         if name in self.names:
             raise ValueError(f"adapter {name!r} exists already")
         if lora and self.lora_layers:
@@ -88,7 +98,7 @@ class Adapters:
         for layer in self._layers.values():
             layer._active_adapter = self._active
         if copies:
-            self.copies.add(name)
+            self.copies.add(name, frozen_from)
         self.names.append(name)
         for parameter in self.parameters(name).values():
             parameter.data = parameter.data.float()

@@ -170,6 +170,7 @@ class Backbone(nn.Module, ABC):
     blocks_are_causal: ClassVar[bool] = False  # so that the first token in `feed_forward_layers` has seen nothing
     shares_images: ClassVar[bool] = False  # whether a batch's questions about one image are answered with less work
     reads_regions: ClassVar[bool] = False  # a detector's region features, in place of pixels
+    length_keys: ClassVar[str] = "model.max_text_tokens"  # for a warning about texts that are cut
     chats: ClassVar[bool] = False  # whether it takes several turns, and questions with no image
 
     tokenizer: PreTrainedTokenizerBase

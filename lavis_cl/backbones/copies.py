@@ -26,8 +26,12 @@ class ModuleCopies:
     def covers(self, layer: str) -> bool:
         return any(layer.startswith(f"{path}.") for path in self.modules)
 
-    def add(self, adapter: str) -> None:
-        if copies := {key: nn.Parameter(weight.detach().clone()) for key, (_, weight) in self._originals.items()}:
+    def add(self, adapter: str, frozen_from: str | None) -> None:
+        sources = {
+            key: self.of(frozen_from or "").get(key, weight) if path in self.frozen_modules else weight
+            for key, (path, weight) in self._originals.items()
+        }
+        if copies := {key: nn.Parameter(weight.detach().clone()) for key, weight in sources.items()}:
             self._root.add_module(f"copies_{len(self._copies)}", nn.ParameterList(copies.values()))
             self._copies[adapter] = copies
 

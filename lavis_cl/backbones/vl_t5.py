@@ -85,6 +85,7 @@ class VLT5Backbone(Backbone):
     Settings = VLT5Settings
     settings: VLT5Settings
     reads_regions = True
+    length_keys = "model.max_text_tokens or model.max_answer_tokens"
     features_are_pixels = True  # there is no image encoder whose work a cache could save
     adapted_layers_see_rows = False
 

@@ -2,13 +2,14 @@
 
 from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lavis_cl.commands import say
 from lavis_cl.config.project_file import refuse_options
 from lavis_cl.config.settings import literal
+from lavis_cl.datasets.readers.layout import Layout
 from lavis_cl.errors import UserError, error_context
 from lavis_cl.ranks import barrier
 from lavis_cl.reports.text import format_change, format_results
@@ -89,7 +90,13 @@ def _old_tests(base: Checkpoint, new: NewTasks, carried: dict[str, Any], options
     if new.old_test and base.styles:
         raise UserError(f"{base.folder} learned disjoint answers, which --old-test lacks; use --old-benchmark")
     reading = ["run.eval_split=test", *(option for option in options if option.startswith(_FOR_ALL_FILES))]
-    tests = [_OldTest(str(f), {"custom": carried | _files(new, test_file=f)}, reading) for f in new.old_test]
+    stored = base.metadata.run.dataset_settings
+    if new.old_test and (stored.get("tasks") or ("tasks" not in stored and base.instructions)):
+        raise UserError(
+            f"{base.folder}'s tasks each have their own layout, which --old-test lacks; use --old-benchmark"
+        )
+    layout = {key: stored[key] for key in (*asdict(Layout()), "max_answer_tokens") if key in stored}
+    tests = [_OldTest(str(f), {"custom": carried | layout | _files(new, test_file=f)}, reading) for f in new.old_test]
     for run in base.lineage if new.old_benchmark else ():
         if run.split != "train":
             name = f"the {run.split} split of {run.benchmark.name} ({', '.join(run.tasks)})"

@@ -51,6 +51,8 @@ def read_project(path: str | Path) -> DictConfig:
 
 def _task_keys(section: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in section.items() if isinstance(section, dict) else ():
+        if key == "where" and isinstance(value, dict):  # its values are text too
+            yield from ((f"{prefix}.where.{name}", text) for name, text in value.items())
         if key in _TASK_KEYS and value not in ("", "~", "null", "Null", "NULL"):
             yield f"{prefix}.{key}", value
         yield from _task_keys(value, f"{prefix}.{key}")
@@ -113,7 +115,7 @@ def _parse(options: Sequence[str], text_keys: set[str]) -> DictConfig:
             if key.startswith("datasets.") and name in _TASK_KEYS and value not in ("", "null"):
                 typed = _typed_list(value) if name == "task_order" else value
                 OmegaConf.update(chosen, key, _task_names(typed), merge=False)
-            elif name in {*text_keys, *_PATH_KEYS} and value != "null":
+            elif (name in {*text_keys, *_PATH_KEYS} or ".where." in key) and value != "null":
                 OmegaConf.update(chosen, key, value)
             else:
                 chosen.merge_with_dotlist([option])

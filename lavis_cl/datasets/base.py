@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from lavis_cl.config.paths import user_path
+from lavis_cl.config.roles import Role, declared_roles
 from lavis_cl.config.settings import parse_settings
 from lavis_cl.datasets import selection
 from lavis_cl.datasets.checksums import FileChecksums, stamp_at
@@ -18,7 +19,7 @@ from lavis_cl.datasets.images import ImageFolder, ImageSource
 from lavis_cl.datasets.limits import check_record
 from lavis_cl.datasets.readers.cells import task_key
 from lavis_cl.datasets.readers.own import Reading, has_votes, read_tagged, with_normalized_votes
-from lavis_cl.datasets.records import CHOICES, SEVERAL_TURNS, Record, Sample
+from lavis_cl.datasets.records import CHOICES, LINE_BREAKS, SEVERAL_TURNS, Record, Sample
 from lavis_cl.datasets.regions import RegionFiles
 from lavis_cl.datasets.selection import SPLITS, CompositionalTest, Groups, Selection
 from lavis_cl.datasets.settings import BuilderSettings
@@ -61,6 +62,7 @@ class ContinualBuilder(ABC):
     TASKS: ClassVar[tuple[str, ...]]
     SCORER: ClassVar[str]
     Settings: ClassVar[type[BuilderSettings]]
+    KEEPS_LINES: ClassVar[bool] = False  # whether a line break in a question is meant
     OTHER_ORDERS: ClassVar[Mapping[str, Sequence[str]]] = {}  # published ones; `order1` is that of TASKS
     PUBLISHED_COUNTS: ClassVar[Mapping[str, Mapping[str, int | str]]] = {}  # split -> task -> questions
 
@@ -79,7 +81,8 @@ class ContinualBuilder(ABC):
         self.first_release = first_release  # see `read_as_first_release`
         self.warnings: list[str] = []
         self.sources: dict[str, str] = {}  # see `watch`
-        self.record_kinds: set[str] = set()  # like the next, known after `select`
+        self.record_kinds: set[str] = set()  # like the next two, known after `select`
+        self.instructions: dict[str, str] = {}
         self.missing_images: dict[str, dict[str, int]] = {}
         default_cache = os.environ.get("LAVIS_CL_CACHE", "~/.cache/lavis_cl")
         self.cache_dir = user_path(self.settings.cache_dir or default_cache)
@@ -113,13 +116,16 @@ class ContinualBuilder(ABC):
     def default_scorer(self) -> str:
         return self.SCORER
 
-    def scorer_of(self, task: str) -> str:
+    def scorer_of(self, task: str, split: str = "test") -> str:
         """A subclass whose `scorer` is `PER_TASK` says which."""
         return self.scorer
 
     def answer_tokens(self) -> dict[str, int]:
         """The most tokens in an answer, for the tasks that do not leave that to the model's settings."""
         return {}
+
+    def roles(self) -> dict[str, Role]:
+        return declared_roles(self.Settings, self.key)
 
     def conditions(self) -> dict[str, Any]:
         """By key, what must be the same when a model is trained and when it is scored."""
@@ -196,6 +202,9 @@ class ContinualBuilder(ABC):
         used = [*(group for (split, _), group in records.items() if split in ("train", eval_split))]
         used += [test.records for test in tests.values()]
         self.record_kinds = {kind for group in used for record in group for kind in record.kinds()}
+        self.record_kinds -= set() if self.KEEPS_LINES else {CHOICES, LINE_BREAKS}
+        firsts = (record for group in records.values() for record in group[:1])
+        self.instructions = {record.task: record.instruction for record in firsts if record.instruction is not None}
         if self.styles:
             if self.record_kinds & {SEVERAL_TURNS, CHOICES} or self.scorer not in SCORERS:
                 raise UserError(f"{self.key}.answers=disjoint is for short answers under one of VQA's or GQA's scorers")
@@ -203,7 +212,9 @@ class ContinualBuilder(ABC):
         for task in self.tasks:
             prefix = self.styles[task]["prefix"] if self.styles else ""
             scored = records.get((eval_split, task), [])
-            for misfit in misfits(scored, self.scorer_of(task), prefix, is_chosen=bool(self.settings.scorer)):
+            for misfit in misfits(
+                scored, self.scorer_of(task, eval_split), prefix, is_chosen=bool(self.settings.scorer)
+            ):
                 self.warn(f"In task '{task}', {misfit}.")
         for name, test in tests.items():
             for misfit in misfits(test.records, test.scorer, is_chosen=False):
@@ -257,7 +268,7 @@ class ContinualBuilder(ABC):
                         advice = f"raise {self.key}.val_fraction"
                     raise UserError(f"task '{task}' has no {split} questions; {advice}")
         for task in self.tasks:
-            needed = fewest_references(scorer := self.scorer_of(task))
+            needed = fewest_references(scorer := self.scorer_of(task, chosen.eval_split))
             if short := next((r for r in chosen.records[chosen.eval_split, task] if len(r.answers) < needed), None):
                 raise UserError(
                     f"the scorer '{scorer}' needs {needed} answers per question, and question {short.id} has "
@@ -276,8 +287,9 @@ class ContinualBuilder(ABC):
             scored = sum(self.missing_images.get(eval_split, {}).values())
             described["note"] += f" {missing} questions with missing images are left out, {scored} of them scored ones."
         return BenchmarkInfo(
-            task_scorers={task: self.scorer_of(task) for task in self.tasks if self.scorer == PER_TASK},
+            task_scorers={task: self.scorer_of(task, eval_split) for task in self.tasks if self.scorer == PER_TASK},
             answer_tokens=self.answer_tokens(),
+            instructions=self.instructions,
             record_kinds=sorted(self.record_kinds),
             missing_images=self.missing_images,
             name=self.NAME,

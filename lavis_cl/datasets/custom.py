@@ -6,13 +6,15 @@ import posixpath
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lavis_cl.config.roles import Role, declared_roles
 from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.copies import count_leaks
-from lavis_cl.datasets.embedded import EmbeddedImages
-from lavis_cl.datasets.own_source import CustomSettings, Files, Source
+from lavis_cl.datasets.embedded import stored_apart
+from lavis_cl.datasets.own_source import CustomSettings, Files, Source, SourceSettings
 from lavis_cl.datasets.readers.cells import as_typed, task_key
 from lavis_cl.datasets.readers.choices import Unsettled, settle
 from lavis_cl.datasets.readers.conversations import Numbering
@@ -32,12 +34,14 @@ from lavis_cl.datasets.split_files import USUAL_NAMES
 from lavis_cl.errors import UserError
 from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.metrics.scorers import PER_TASK
+from lavis_cl.seeds import short_hash
 from lavis_cl.storage.results import BenchmarkInfo
 
 
 class CustomBuilder(FolderBuilder):
     NAME = "custom"
     Settings = CustomSettings
+    KEEPS_LINES = True
 
     _old_root: Path | None = None
 
@@ -114,7 +118,7 @@ class CustomBuilder(FolderBuilder):
         self._scorers = {task_key(source.task or ""): self._scorer(source) for source in self._sources}
         return PER_TASK if len(distinct := set(self._scorers.values())) > 1 else distinct.pop()
 
-    def scorer_of(self, task: str) -> str:
+    def scorer_of(self, task: str, split: str = "test") -> str:
         return self._scorers.get(task_key(task), self.scorer)
 
     def _scorer(self, source: Source) -> str:
@@ -132,6 +136,10 @@ class CustomBuilder(FolderBuilder):
             "any of them, or to vqa_normalized, which counts them as votes"
         )
 
+    def roles(self) -> dict[str, Role]:
+        of_tasks = (declared_roles(SourceSettings, source.key) for source in self._sources if source.task)
+        return super().roles() | {key: role for roles in of_tasks for key, role in roles.items()}
+
     def answer_tokens(self) -> dict[str, int]:
         lengths = ((source, source.settings.max_answer_tokens) for source in self._sources)
         return {task: n for source, n in lengths for task in self.tasks if n and self._is_of(source, task)}
@@ -145,13 +153,14 @@ class CustomBuilder(FolderBuilder):
     def _read_all(self, files: list[Files]) -> None:
         """`files` are those of each source."""
         if len({"val" in own for own in files}) > 1:
-            raise UserError(f"in {self.key}.tasks, either every task or none must have validation data of its own")
+            self._val_fault = UserError(f"in {self.key}.tasks, every task or none must have validation data of its own")
+            files = [{split: path for split, path in own.items() if split != "val"} for own in files]
         self._read_files = files
         self.held_out = 0.0 if "val" in files[0] else self.settings.val_fraction
         self._tasks: dict[str, str] = {}  # by `task_key`: the first spelling counts
         self._records: list[tuple[str, Record]] = []
         self._first_use: dict[str, str] = {}  # id -> file and line
-        self._numbering, self._embedded = Numbering(), EmbeddedImages(self.cache_dir / "embedded")
+        self._numbering, self._image_files = Numbering(), dict[str, Path]()
         for source, own in zip(self._sources, files, strict=True):
             found = [(split, question) for split in own for question in self._read(source, split, own)]
             if unsettled := [question for _, question in found if isinstance(question, Unsettled)]:
@@ -167,7 +176,14 @@ class CustomBuilder(FolderBuilder):
         given = source.task or settings.task
         only_task = None if given is None else as_typed(given, f"{self.key}.task")
         layout, ignores_ids = source.settings, bool(source.settings.ignore_ids)
-        reading = Reading(settings.encoding, ignores_ids, self.first_release, self.warn, layout, self._embedded.add)
+        reading = Reading(
+            settings.encoding,
+            ignores_ids,
+            self.first_release,
+            self.warn,
+            layout,
+            partial(stored_apart, cache_dir=self.cache_dir),
+        )
         file, (prefix, folder) = OwnFile(path, split, reading), self._image_folder(source, split, path)
         untrained: Counter[str] = Counter()
         for number, row in file.rows():
@@ -186,9 +202,12 @@ class CustomBuilder(FolderBuilder):
             id = f"{record.task}/{record.id}" if source.task else record.id
             self._claim_id(id := self._numbering(id) if is_chat(row) else id, row.where, path, source.key)
             image = record.image and posixpath.join(prefix, record.image)
+            place = file.embedded or folder / record.image
+            if image and self._image_files.setdefault(image, place) != place:  # another picture has that name
+                image += f"#{short_hash(place.name if file.embedded else [record.task, split])}"
+            if file.embedded or (image and (prefix or image != record.image)):
+                self.images.elsewhere[image] = place
             self.images.first_use.setdefault(image, row.where)
-            if (embedded := self._embedded.paths.get(record.image)) or (prefix and image):
-                self.images.elsewhere[image] = embedded or folder / record.image
             record = replace(record, id=id, image=image)
             yield Unsettled.of(row, record) if layout.multiple_choice else record
         if untrained:

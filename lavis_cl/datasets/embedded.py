@@ -6,18 +6,11 @@ from pathlib import Path
 from lavis_cl.storage.files import replacing
 
 
-class EmbeddedImages:
-    def __init__(self, folder: Path) -> None:
-        self.paths: dict[str, Path] = {}  # by name
-        self._folder = folder
-
-    def add(self, data: bytes, stored_path: str | None) -> str:
-        """Returns its name: the path that was stored with it, unless there is none or another image has it too."""
-        sha256 = hashlib.sha256(data).hexdigest()
-        path = self._folder / sha256[:2] / sha256
-        if not path.is_file() or path.stat().st_size != len(data):
-            with replacing(path, durable=False) as temporary:
-                temporary.write_bytes(data)
-        name = stored_path if stored_path and self.paths.get(stored_path, path) == path else sha256
-        self.paths[name] = path
-        return name
+def stored_apart(data: bytes, cache_dir: Path) -> Path:
+    """A file with these bytes, which is named by their checksum."""
+    sha256 = hashlib.sha256(data).hexdigest()
+    path = cache_dir / "embedded" / sha256[:2] / sha256
+    if not path.is_file() or path.stat().st_size != len(data):
+        with replacing(path, durable=False) as temporary:
+            temporary.write_bytes(data)
+    return path

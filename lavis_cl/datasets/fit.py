@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from lavis_cl.datasets.records import Record
-from lavis_cl.metrics.answers import SCORERS, normalize, normalized_vqa_accuracy
+from lavis_cl.metrics.answers import SCORERS, fewest_references, normalize, normalized_vqa_accuracy
 from lavis_cl.metrics.free_form import corners
+from lavis_cl.metrics.official import OFFICIAL_SCORERS
 
 
 def misfits(records: Sequence[Record], scorer: str, prefix: str = "", is_chosen: bool = True) -> Iterator[str]:
@@ -14,6 +15,10 @@ def misfits(records: Sequence[Record], scorer: str, prefix: str = "", is_chosen:
     """
     if scorer == "box" and (boxless := [r for r in records if not any(map(corners, r.answers))]):
         yield f"{len(boxless)} of {len(records)} questions have no four numbers, such as question {boxless[0].id}"
+    if scorer == "choice" and (worded := [r for r in records if len(r.target) > 1]):
+        yield f"the scorer 'choice' needs letters, which {len(worded)} answers are not, such as that of {worded[0].id}"
+    if scorer in OFFICIAL_SCORERS and fewest_references(scorer) == 1 and any(len(set(r.answers)) > 1 for r in records):
+        yield f"the scorer '{scorer}' reads only the first of a question's answers"
     if (score := SCORERS.get(scorer)) is None:
         return
     hollow = {answer for answer in {a for r in records for a in r.answers} if normalize(answer) == prefix}

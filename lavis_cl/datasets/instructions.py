@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
-from lavis_cl.config.roles import FREE
+from lavis_cl.config.roles import FREE, RECORDED
+from lavis_cl.config.settings import POSITIVE
 from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.readers import expecting
-from lavis_cl.datasets.readers.conversations import Numbering, read_turns, without_placeholder
+from lavis_cl.datasets.readers.conversations import Numbering, read_turns, test_answer, test_question
 from lavis_cl.datasets.records import NO_IMAGE, Record
 from lavis_cl.datasets.settings import HoldOutSettings
 from lavis_cl.errors import UserError
+from lavis_cl.metrics.answers import fewest_references
 from lavis_cl.metrics.scorers import PER_TASK
 from lavis_cl.storage.files import read_json
 
@@ -30,6 +32,7 @@ class InstructionTask:
 class InstructionSettings(HoldOutSettings):
     images: Annotated[str, FREE] = "."
     instructions: Annotated[str | None, FREE] = None  # the folder that holds the tasks' folders
+    max_answer_tokens: Annotated[int | None, RECORDED, POSITIVE] = None  # in place of each task's official length
 
 
 class InstructionBuilder(FolderBuilder):
@@ -38,17 +41,20 @@ class InstructionBuilder(FolderBuilder):
     TITLE: ClassVar[str]
     BY_TASK: ClassVar[Mapping[str, InstructionTask]]
     SCORER = PER_TASK
+    KEEPS_LINES = True
     Settings = InstructionSettings
 
     def locate_sources(self) -> None:
         super().locate_sources()
         self.held_out = self.settings.val_fraction
 
-    def scorer_of(self, task: str) -> str:
-        return self.settings.scorer or self.BY_TASK[task].scorer
+    def scorer_of(self, task: str, split: str = "test") -> str:
+        """The other splits come from the training file, which has one answer where a test may have ten votes."""
+        scorer = self.BY_TASK[task].scorer
+        return self.settings.scorer or ("gqa" if split != "test" and fewest_references(scorer) > 1 else scorer)
 
     def answer_tokens(self) -> dict[str, int]:
-        return {task: self.BY_TASK[task].answer_tokens for task in self.tasks}
+        return {task: self.settings.max_answer_tokens or self.BY_TASK[task].answer_tokens for task in self.tasks}
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -72,7 +78,9 @@ class InstructionBuilder(FolderBuilder):
 
     def references(self, task: str, entries: list[dict[str, Any]]) -> Iterator[tuple[str, ...]]:
         """For each entry of the task's test file."""
-        return ((str(entry["answer_bbox" if "answer_bbox" in entry else "answer"]),) for entry in entries)
+        return (
+            (test_answer(entry, f"{task}'s test file, record {number}"),) for number, entry in enumerate(entries, 1)
+        )
 
     def read_records(self) -> Iterator[tuple[str, Record]]:
         for task in self.tasks:
@@ -94,7 +102,10 @@ class InstructionBuilder(FolderBuilder):
     def _test(self, task: str, path: Path) -> Iterator[Record]:
         entries, numbering = read_json(path), Numbering()
         for entry, answers in zip(entries, self.references(task, entries), strict=True):
-            id, question = numbering(f"{task}/{entry['question_id']}"), without_placeholder(entry["text"])
+            id, question = (
+                numbering(f"{task}/{entry['question_id']}"),
+                test_question(entry, f"{path}, question {entry['question_id']}"),
+            )
             yield Record(id, self._image(task, path, entry), question, answers, task, instruction="")
 
     def _image(self, task: str, file: Path, entry: dict[str, Any]) -> str:

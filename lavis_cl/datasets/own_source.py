@@ -9,6 +9,7 @@ from lavis_cl.config.roles import FREE, RECORDED
 from lavis_cl.config.settings import POSITIVE, one_of, parse_settings, require
 from lavis_cl.datasets.base import FolderBuilder
 from lavis_cl.datasets.readers import rows, stored_tables
+from lavis_cl.datasets.readers.cells import task_key
 from lavis_cl.datasets.readers.layout import Layout
 from lavis_cl.datasets.readers.stored_tables import HubSplit
 from lavis_cl.datasets.selection import SPLITS
@@ -80,7 +81,10 @@ class Source:
             key = f"{builder.key}.tasks.{task}"
             chosen = parse_settings(SourceSettings, shared | own if isinstance(own, dict) else own, key)
             sources.append(cls(builder, key, chosen, str(task)))
-        return sources or [cls(builder, builder.key, settings)]
+        wanted = {*map(task_key, settings.task_order)} if isinstance(settings.task_order, list) else set()
+        return (
+            [s for s in sources if task_key(str(s.task)) in wanted] or sources or [cls(builder, builder.key, settings)]
+        )
 
     @property
     def folder(self) -> Path:

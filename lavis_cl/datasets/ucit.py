@@ -58,9 +58,11 @@ class UCITBuilder(InstructionBuilder):
             content = read_json(path)
             for annotation in content["annotations"]:
                 captions[annotation["image_id"]].append(annotation["caption"])
-            places = {PurePath(one["file_name"]).name: one["id"] for one in content["images"] if "file_name" in one}
+            names = {one["id"]: PurePath(one["file_name"]).name for one in content["images"] if "file_name" in one}
+        known = set(names.values())
         for number, entry in enumerate(entries, 1):
-            if number not in captions or places.get(PurePath(entry["image"]).name, number) != number:
+            own = PurePath(entry["image"]).name
+            if number not in captions or (names.get(number) != own and own in known):
                 raise UserError(
                     f"image {number} of {path} is not that of question {number} in {_TEST}; keep their order"
                 )

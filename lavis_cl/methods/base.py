@@ -25,6 +25,7 @@ from lavis_cl.methods.experts import EXPERT_HOOKS, Answer, Experts
 from lavis_cl.renamed import also_takes, keep_released_names
 
 T = TypeVar("T")
+SHARED = "shared"  # see `Method.add_shared_copies`
 _RELEASED_NAMES = {"lessons": "task_sets"}
 AdapterNames = str | Sequence[str] | None  # one adapter, the sum of several, or the bare backbone
 
@@ -144,6 +145,9 @@ class Method(nn.Module, ABC):
     has_experts: ClassVar[bool] = False  # see `Experts`
     needs_unlabelled: ClassVar[bool] = False
     backbone: Backbone
+    instructions: Mapping[
+        str, str
+    ] = {}  # of the tasks that have their own, for questions that a method keeps or writes
 
     def __init__(self, backbone: Backbone, settings: Any) -> None:
         super().__init__()
@@ -228,9 +232,9 @@ class Method(nn.Module, ABC):
         copy, such as a projector. Returns its name for `using`, or nothing if there are no such modules."""
         if not self.backbone.adapters.copies.modules:
             return []
-        self.backbone.adapters.add("shared", lora=False)
-        self.backbone.adapters.train_only("shared")
-        return ["shared"]
+        self.backbone.adapters.add(SHARED, lora=False)
+        self.backbone.adapters.train_only(SHARED)
+        return [SHARED]
 
     def using(self, adapters: AdapterNames) -> AbstractContextManager[None]:
         return self.backbone.adapters.use(*([adapters] if isinstance(adapters, str) else adapters or ()))

@@ -9,7 +9,6 @@ A reservoir keeps each sample with the logits that the model gave it when it wen
 from dataclasses import dataclass
 from typing import Annotated
 
-import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
@@ -53,7 +52,11 @@ class DER(Replay):
     def _to_store(self, predicted: TokenLogits) -> list[dict[str, Tensor]]:
         """With the target's tokens: an answer drawn anew would not line up with the stored positions."""
         logits = predicted.logits.detach()
-        columns = {"targets": predicted.targets, "logits": logits.half()}
+        # A conversation's later questions are read and not matched. Their ids are stored as negative numbers.
+        columns = {
+            "targets": predicted.targets.where(predicted.mask.bool(), ~predicted.targets),
+            "logits": logits.half(),
+        }
         if self.settings.top_k:
             values, indices = logits.topk(min(self.settings.top_k, logits.shape[-1]))
             columns |= {"logits": values.half(), "indices": indices.int()}
@@ -65,11 +68,13 @@ class DER(Replay):
     def _logit_error(self, batch: Batch) -> Tensor:
         items = self.memory.draw(self.settings.replayed(batch))
         old = self.task.load([item.sample for item in items])
-        rows = [item.tensors | {"mask": torch.ones_like(item.tensors["targets"])} for item in items]
+        rows = [item.tensors | {"mask": (item.tensors["targets"] >= 0).long()} for item in items]
         stored = {name: pad_sequence([row[name] for row in rows], True).to(self.backbone.device) for name in rows[0]}
         with self.using(ADAPTER):
             encoded = self.backbone.encode_questions(old.features, old.questions)
-            logits = self.backbone.decode_tokens(encoded, stored["targets"], stored["mask"]).logits
+            logits = self.backbone.decode_tokens(
+                encoded, stored["targets"].maximum(~stored["targets"]), stored["mask"]
+            ).logits
         if "indices" in stored:
             logits = logits.gather(-1, stored["indices"].long())
         return squared_error(stored["logits"], logits, stored["mask"])

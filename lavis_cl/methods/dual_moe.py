@@ -17,9 +17,10 @@ from torch import Tensor, nn
 
 from lavis_cl.backbones.base import AdapterBatch, Backbone, Decoding, Generation
 from lavis_cl.backbones.features import Features
-from lavis_cl.config.roles import ADAPTERS, TRAINING
+from lavis_cl.config.roles import ADAPTERS, SCORING, TRAINING
 from lavis_cl.config.settings import BELOW_ONE, NOT_NEGATIVE, POSITIVE, one_of, require
 from lavis_cl.datasets.records import Record
+from lavis_cl.errors import UserError
 from lavis_cl.methods.base import Batch, Kept, Loss, Method, TaskData, text_bytes
 from lavis_cl.methods.experts import ExpertAdapter, Experts, Route
 from lavis_cl.methods.parts.fusion import Candidate, describe, examples, most_confident, well_formed
@@ -48,7 +49,7 @@ class DualMoESettings:
     question_lr_scale: Annotated[float, TRAINING, POSITIVE] = 1.0
     answer_table_size: Annotated[int, TRAINING, POSITIVE] = 100
     router: Annotated[str, ADAPTERS, one_of("lstm", "ridge", "open")] = "lstm"
-    give_away: Annotated[float | None, TRAINING, BELOW_ONE] = 0.01  # for the open router
+    give_away: Annotated[float | None, SCORING, BELOW_ONE] = 0.01  # for the open router
     ridge_penalty: Annotated[float, TRAINING] = 0.01
     ridge_temperature: Annotated[float, TRAINING, POSITIVE] = 0.1
     router_width: Annotated[int, TRAINING, POSITIVE] = 128
@@ -152,12 +153,16 @@ class DualMoE(Experts, Method):
         return route(features, questions)
 
     def route(self, questions: Sequence[str]) -> list[int]:
+        if self.sees_images:
+            raise UserError("the open router needs the images too; call route_samples")
         return self.router.route(self._cleaned(questions))
 
     def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
         return self.answer_with(vqa(expert), features, questions)
 
-    def confidences(self, questions: Sequence[str]) -> list[float]:
+    def confidences(self, questions: Sequence[str]) -> Sequence[float | None]:
+        if self.sees_images:
+            return super().confidences(questions)
         return [max(row) for row in self.router.probabilities(self._cleaned(questions)).tolist()]
 
     def write_as(self, expert: int, features: Features) -> list[Generation]:
@@ -218,7 +223,15 @@ class DualMoE(Experts, Method):
     def _answer_most_confident(self, task: TaskData, expert: int, candidates: Sequence[Candidate]) -> list[Record]:
         name = self.tasks[expert]
         asked = [
-            Record(f"generated-{expert}-{index}", c.image, c.question, (), name, generated=True)
+            Record(
+                f"generated-{expert}-{index}",
+                c.image,
+                c.question,
+                (),
+                name,
+                generated=True,
+                instruction=self.instructions.get(name),
+            )
             for index, c in enumerate(most_confident(candidates, self.settings.fusion_percentile))
         ]
         answer = partial(self.answer_as, expert)

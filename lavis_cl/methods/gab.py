@@ -69,7 +69,7 @@ class GaB(Vanilla):
 
     def add_task(self, name: str) -> None:
         super().add_task(name)
-        self.backbone.adapters.add(self.generator())
+        self.backbone.adapters.add(self.generator(), frozen_from=self.generator(0))
 
     def begin_task(self, task: TaskData) -> Sequence[Record]:
         records = super().begin_task(task)
@@ -149,7 +149,16 @@ class GaB(Vanilla):
             question, _, answer = (part.strip() for part in text.partition(self.mark))
             if question and answer and not {"?", self.mark} & set(answer):
                 answers = (" ".join(answer.split()[: self.answer_words[old]]),)
-                pairs.append(Record(f"generated-{source.id}", source.image, f"{question}?", answers, name))
+                pairs.append(
+                    Record(
+                        f"generated-{source.id}",
+                        source.image,
+                        f"{question}?",
+                        answers,
+                        name,
+                        instruction=self.instructions.get(name),
+                    )
+                )
         quota = self.settings.memory_size // (len(self.tasks) - 1)
         drawn = self.labellers[old].balanced(pairs, self.embed([r.question for r in pairs]), quota) if pairs else []
         if not drawn:

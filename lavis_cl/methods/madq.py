@@ -20,7 +20,7 @@ from lavis_cl.backbones.adapters import blend
 from lavis_cl.backbones.base import Backbone, Encoded
 from lavis_cl.config.roles import TRAINING
 from lavis_cl.config.settings import NOT_NEGATIVE, POSITIVE
-from lavis_cl.datasets.records import Record
+from lavis_cl.datasets.records import Question, Record, annotated
 from lavis_cl.methods.base import Batch, Kept, Loss, TaskData, text_bytes
 from lavis_cl.methods.parts.losses import SELF_LABELLING, distillation, kl_divergence
 from lavis_cl.methods.parts.momentum import AVERAGE, Averaged, MomentumSettings
@@ -77,14 +77,17 @@ class MaDQStar(Averaged):
 
     def end_task(self, task: TaskData) -> dict[str, Any]:
         chosen = random.sample(task.records, min(len(task.records), self.settings.questions_per_task))
-        self.questions += [record.question for record in chosen]
+        self.questions += [record.asked for record in chosen]
         return {}
 
     def export_state(self) -> dict[str, Any]:
-        return {"questions": self.questions}
+        own = [getattr(question, "instruction", None) for question in self.questions]
+        return {"questions": self.questions} | ({"instructions": own} if set(own) - {None} else {})
 
     def restore_state(self, state: dict[str, Any]) -> None:
         self.questions = state["questions"]
+        for row, instruction in enumerate(state.get("instructions", ())):
+            self.questions[row] = annotated(Question, self.questions[row], instruction=instruction)
 
     def kept(self) -> Kept:
         return Kept(questions=text_bytes(self.questions))

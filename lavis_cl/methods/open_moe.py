@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 from lavis_cl.backbones.base import Backbone
 from lavis_cl.backbones.features import Features
-from lavis_cl.config.roles import TRAINING
+from lavis_cl.config.roles import SCORING
 from lavis_cl.config.settings import BELOW_ONE
 from lavis_cl.methods.base import Kept, TaskData
 from lavis_cl.methods.experts import ExpertAdapter, Experts, Route
@@ -21,7 +21,7 @@ from lavis_cl.methods.registry import register_method
 
 @dataclass
 class OpenMoESettings:
-    give_away: Annotated[float | None, TRAINING, BELOW_ONE] = 0.01  # the share of a task's own questions to decline
+    give_away: Annotated[float | None, SCORING, BELOW_ONE] = 0.01  # the share of a task's own questions to decline
 
 
 @register_method("open_moe", replaceable=True)
@@ -29,6 +29,7 @@ class OpenMoE(Experts, TaskAdapters):
     Settings = OpenMoESettings
     experts_are_final = True
     sees_images = True
+    are_summed = False
 
     def __init__(self, backbone: Backbone, settings: OpenMoESettings) -> None:
         super().__init__(backbone, settings)

@@ -34,7 +34,7 @@ class ZAF(Averaged):
         if self.is_first_task:
             return super().loss(batch)
         features = self.task.load(random.choices(self.task.unlabelled, k=len(batch))).features
-        questions = [sample.record.question for sample in random.choices(self.task.unlabelled, k=len(batch))]
+        questions = [sample.record.asked for sample in random.choices(self.task.unlabelled, k=len(batch))]
         with torch.no_grad(), self.using(AVERAGE):
             teacher = self.backbone.generate_logits(self.backbone.encode_questions(features, questions), SELF_LABELLING)
         with self.using(ADAPTER):

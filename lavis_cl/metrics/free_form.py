@@ -6,25 +6,31 @@ from collections.abc import Sequence
 from lavis_cl.metrics.answers import plain_text
 
 _NUMBER = r"-?(?:\d+\.?\d*|\.\d+)"
-# A letter alone, before its option's text, in brackets, or after words such as "the answer is".
+# A letter on a line of its own, before its option's text, after words such as "the answer is", or in brackets.
 _LETTERS = (
-    r"(?i)\A\W*([a-z])\W*\Z",
-    r"\A\W*([A-Za-z])[.):]\s(?!or |and )",
-    r"(?i:answer|option|choice)(?: is|:| is:)? \(?([A-Z])\b(?! [a-z])",
+    r"\A\W*([A-Za-z])[^\w\n]*(?:\n|\Z)",
+    r"\A\W*([A-Za-z])(?:[.):]\s(?!or |and )| - |(?<=[A-Z])\.(?=\w\w))",
+    r"(?i:answer|option|choice)(?: is|:| is:)? ([B-HJ-Z]\b|[A-Za-z]\b(?! [a-z]|'))",
     r"\(([A-Za-z])\)",
 )
 
 
+def matching(text: str, options: Sequence[str]) -> list[int]:
+    """The options that it spells. Case is overlooked only if none is spelt exactly, as `Aa` may stand beside `aa`."""
+    exact = [
+        index for index, option in enumerate(options) if option.removesuffix(".") == text.strip().removesuffix(".")
+    ]
+    return exact or [index for index, option in enumerate(options) if plain_text(option) == plain_text(text)]
+
+
 def choice(prediction: str, references: Sequence[str], question: str, image: str) -> float:
     """The model may give the letter, or the text of an option that stands in the question as `B. text`."""
-    options = {letter: plain_text(text) for letter, text in re.findall(r"(?m)^([A-Z])\. (.+)$", question)}
-    named = [letter for letter, text in options.items() if text == plain_text(prediction)]
-    found = next(filter(None, (re.findall(pattern, prediction.strip()) for pattern in _LETTERS)), [])
+    options, said = dict(re.findall(r"(?m)^([A-Z])\. (.+)$", question)), prediction.replace("*", "").strip()
+    named = {list(options)[index] for index in matching(prediction, list(options.values()))}
+    found = next(filter(None, (re.findall(pattern, said) for pattern in _LETTERS)), [])
     letters = {letter.upper() for letter in found if not options or letter.upper() in options}
-    if named and not (
-        letters and len(prediction.strip(" .")) == 1
-    ):  # a bare letter is a letter, and other text an option
-        letters = set(named)
+    if named and not (letters and len(said.strip(".")) == 1):  # a bare letter is a letter, and other text an option
+        letters = named
     return float(len(letters) == 1 and letters <= {reference.strip().upper() for reference in references})
 
 
@@ -40,7 +46,7 @@ def overlap(first: Sequence[float], second: Sequence[float]) -> float:
 
 def corners(text: str) -> list[float]:
     """Its first four numbers, if it has so many. The digit of a name such as `x1` is none."""
-    numbers = [*map(float, re.findall(rf"(?<![A-Za-z]){_NUMBER}", text))]
+    numbers = [*map(float, re.findall(rf"(?<![\w.]){_NUMBER}", text))]
     return numbers[:4] if len(numbers) >= 4 else []
 
 

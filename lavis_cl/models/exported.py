@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lavis_cl.backbones.adapters import LoraSettings
 from lavis_cl.backbones.base import Decoding
+from lavis_cl.config.user_code import file_sha256
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.methods import Vanilla
 from lavis_cl.methods.experts import ExpertAdapter, Experts
@@ -33,6 +34,8 @@ class Choice(ExpertAdapter):
 def choose(checkpoint: Checkpoint, adapters: Collection[str], name: str | None, writer: bool) -> Choice:
     model = checkpoint.metadata.model
     method: Any = METHODS.get(model["method"]["name"])
+    if checkpoint.metadata.run.method_file_sha256 and method and not file_sha256(method):
+        method = None  # the user's own has the same name
     of_experts = {
         (task, writes): found
         for index, task in enumerate(checkpoint.tasks if method and issubclass(method, Experts) else ())
@@ -66,7 +69,9 @@ def write_adapter(
 
 def inference_settings(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]:
     """For inference.json."""
-    model = checkpoint.metadata.model
+    model, decoding = checkpoint.metadata.model, dict(choice.decoding)
+    if not choice.writes:
+        decoding["max_new_tokens"] = checkpoint.answer_tokens(choice.task)
     return {
         "format_version": FORMAT_VERSION,
         "method": model["method"]["name"],
@@ -76,9 +81,9 @@ def inference_settings(checkpoint: Checkpoint, choice: Choice) -> dict[str, Any]
         "prompt": choice.prompt,
         "question_cleaning": model["question_cleaning"],
         "max_text_tokens": model["max_text_tokens"],
-        "generate": Decoding(**choice.decoding).options(),
+        "generate": Decoding(**decoding).options(),
         "answer_styles": checkpoint.styles,
-    }
+    } | ({"task_instructions": checkpoint.instructions} if checkpoint.instructions else {})
 
 
 def write_readme(folder: Path, template: str, checkpoint: Checkpoint, choice: Choice, **flags: Any) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from lavis_cl.datasets.processors import MEAN, RESIZE, STD, scoring_processor
 from lavis_cl.errors import UserError
+from lavis_cl.methods.base import SHARED
 from lavis_cl.models.exported import Choice, choose, inference_settings, write_adapter, write_readme
 from lavis_cl.models.registry import find_architecture
 from lavis_cl.models.stock import FAMILIES, backbone_settings, stock_models
@@ -34,19 +36,20 @@ def export_adapter(
     checkpoint = Checkpoint.find(run)
     adapters = {key: tensors for key, tensors in checkpoint.adapters().items() if any(".lora_" in k for k in tensors)}
     if not adapters:
-        raise UserError(f"{checkpoint.folder} holds no LoRA adapter: its method's layers are of another kind")
+        raise UserError(f"{checkpoint.folder} holds no LoRA adapter: its method or its backbone trains other weights")
     choice, arch = choose(checkpoint, adapters, name, writer), checkpoint.metadata.model["arch"]
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise UserError(f"{out} exists already; choose another --out")
+    tensors = checkpoint.adapters().get(SHARED, {}) | adapters[choice.name]
     if arch == "hf_vlm_cl":
         find_architecture(arch)  # on the other stack, it says which Python to use
         from lavis_cl.models.vlm_export import export_vlm
 
-        export_vlm(checkpoint, choice, adapters[choice.name], out, merge, options)
+        export_vlm(checkpoint, choice, tensors, out, merge, options)
     elif merge or options:
         raise UserError(f"--merge and --options are for runs of hf_vlm_cl, and this is one of {arch}")
     else:
-        _export(checkpoint, choice, adapters[choice.name], out, names)
+        _export(checkpoint, choice, tensors, out, names)
     if not choice.is_whole:
         logger.warning(
             "The method does not answer with '%s' alone, so the run's scores do not hold for it.", choice.name
@@ -55,6 +58,8 @@ def export_adapter(
 
 def _export(checkpoint: Checkpoint, choice: Choice, tensors: dict[str, Tensor], out: Path, names: str) -> None:
     model = checkpoint.metadata.model
+    if (own := checkpoint.instruction_for(choice.task)) and not choice.writes:
+        choice = replace(choice, prompt=choice.prompt.replace("{question}", f"{{question}} {own}"))
     if names == "transformers":
         rename = find_architecture(model["arch"]).backbone.transformers_name
         tensors = {rename(key): tensor for key, tensor in tensors.items()}
@@ -70,6 +75,8 @@ def _export(checkpoint: Checkpoint, choice: Choice, tensors: dict[str, Tensor], 
         "image_processor": scoring_processor(checkpoint),
     }
     copied = ["text_decoder.cls"] if model.get("train_answer_head") else []
+    if copied:  # one tensor has both names, and peft asks for each
+        tensors["text_decoder.cls.predictions.decoder.bias"] = tensors["text_decoder.cls.predictions.bias"].clone()
     with replacing(out.resolve()) as folder:
         write_adapter(folder, tensors, model["lora"], base.source if base else None, copied)
         write_json(folder / "inference.json", inference)

@@ -1,5 +1,6 @@
 """A trained model outside an experiment: it answers questions about pictures, and writes them."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -30,6 +31,7 @@ from lavis_cl.storage.checkpoint import Checkpoint
 
 Picture = str | Path | Image.Image
 _TRIES_PER_QUESTION = 4
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,9 @@ class TrainedModel:
         dtype = choose_dtype(self._run.precision, device)
         self._model = ContinualModel.from_checkpoint(checkpoint, chosen.get("model", {}), device, dtype)
         self._transform, self._styles = self._model.image_processor(scoring_processor(checkpoint)), checkpoint.styles
+        if "max_new_tokens" not in chosen.get("model", {}).get("decoding", {}):
+            self._model.backbone.settings.decoding.max_new_tokens = checkpoint.answer_tokens(None)
+        self._instruction, self._has_instructions = checkpoint.instruction_for(None), bool(checkpoint.instructions)
         kinds = {kind for run in checkpoint.lineage for kind in run.benchmark.record_kinds}
         self._keeps_lines = bool(kinds & {CHOICES, LINE_BREAKS})  # a question is read as those of its training were
         self.tasks: list[str] = checkpoint.tasks
@@ -65,7 +70,9 @@ class TrainedModel:
 
     def ask_each(self, pairs: Iterable[tuple[Picture | None, str]], instruction: str | None = None) -> Iterator[Reply]:
         """For (image, question) pairs, in batches of `run.batch_size_eval`. `instruction` replaces the model's."""
-        left = iter(pairs)
+        left, instruction = iter(pairs), self._instruction if instruction is None else instruction
+        if instruction is None and self._has_instructions:
+            logger.warning("The tasks were learned with different instructions. As none is given, the model's is used.")
         while batch := list(islice(left, self._run.batch_size_outside_runs)):
             questions = [annotated(Question, self._checked(q, image), instruction=instruction) for image, q in batch]
             answers = self._model.answer(self._features([image for image, _ in batch]), questions)

@@ -39,7 +39,9 @@ def export_vlm(
     source = str(Path(source).absolute()) if Path(source).exists() else source
     inference: dict[str, Any] = inference_settings(checkpoint, choice) | {"base_model": source}
     inference["precision"] = "float32" if merge else precision
-    inference["prompt"] = choice.prompt if choice.writes else settings.whole_prompt
+    if not choice.writes:
+        own = checkpoint.instruction_for(choice.task)
+        inference["prompt"] = "\n".join(filter(None, [settings.prompt, settings.instruction if own is None else own]))
     # The base model's own generation settings, such as Qwen-VL's penalty on repeats, played no part in the run.
     plain = {"do_sample": False, "repetition_penalty": 1.0, "pad_token_id": backbone.end_token_id}
     sampling = {"top_p": 1.0} if choice.decoding["temperature"] else {}

@@ -11,7 +11,7 @@ from lavis.datasets.builders.base_dataset_builder import BaseDatasetBuilder, loa
 from lavis_cl.datasets.base import ContinualBuilder
 from lavis_cl.datasets.images import ImageSource
 from lavis_cl.datasets.selection import SPLITS
-from lavis_cl.errors import unknown
+from lavis_cl.errors import UserError, unknown
 from lavis_cl.metrics.answers import fewest_references, normalize_or_keep
 from lavis_cl.plugin.datasets import ScoredQuestions, TrainingQuestions
 
@@ -36,6 +36,9 @@ class LavisBuilder(ContinualBuilder, BaseDatasetBuilder):
         self.build_processors()
         chosen, splits = self.select(), {}
         self.check(chosen, ["test"])
+        if self.record_kinds or self.instructions:
+            kinds = " and ".join(sorted(self.record_kinds)) or "their own instructions"
+            raise UserError(f"{self.key} has questions with {kinds}, which LAVIS's own tasks cannot take")
         for split in ("train", "test") if self.held_out else SPLITS:
             if by_id := {r.id: r for task in self.tasks for r in chosen.records.get((split, task), ())}:
                 splits[split] = list(by_id.values())

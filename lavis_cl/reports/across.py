@@ -1,8 +1,11 @@
 """What joins several comparisons: the same questions on other backbones, or with other answers."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from statistics import fmean
 
+from lavis_cl.metrics.predictions import Prediction, by_task
+from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Variant, grouped
 from lavis_cl.reports.figures import ACCURACY, POINTS, Chart, answer_overlap
@@ -10,26 +13,35 @@ from lavis_cl.reports.markup import Cell, Spread, Table
 from lavis_cl.reports.tables import ZERO_SHOT, per_task
 
 
+def _asked(lines: Iterable[Prediction], with_answers: bool) -> str:
+    """Equal for the same questions. The data's checksums would tell images from regions."""
+    return repr(sorted((p.task, p.id, p.question, list(p.references) if with_answers else []) for p in lines))
+
+
 def _questions(comparison: Comparison, with_answers: bool) -> str:
-    """Equal where the same questions were scored alike. The data's checksums would tell images from regions."""
     run = comparison.runs[0]
     lines = (p for lines in run.zero_shot_predictions.values() for p in lines)
-    asked = sorted((p.task, p.id, p.question, list(p.references) if with_answers else []) for p in lines)
-    return repr([*(run.setting[name] for name in ("benchmark", "split", "scorer")), asked])
+    return repr([*(run.setting[name] for name in ("benchmark", "split", "scorer")), _asked(lines, with_answers)])
 
 
 def by_backbone(comparisons: Sequence[Comparison]) -> Iterator[Table]:
-    for group in grouped(comparisons, lambda one: _questions(one, with_answers=True)).values():
-        if len({one.runs[0].setting["backbone"] for one in group}) > 1:
+    def all_else(one: Comparison) -> str:
+        results = one.runs[0].results
+        trained = sorted(results.sample_counts.get("train", {}).items())
+        return repr([_questions(one, with_answers=True), trained, results.benchmark.conditions])
+
+    for group in grouped(comparisons, all_else).values():
+        if 1 < len(group) == len({one.runs[0].setting["backbone"] for one in group}):
             yield _by_backbone(group)
 
 
 def _by_backbone(group: Sequence[Comparison]) -> Table:
     tasks = group[0].tasks
-    sizes = grouped(
-        (item for one in group for run in one.runs for item in run.compositional.items()), lambda i: i[0][0]
-    )
-    tests = [name for name, found in sizes.items() if len({figures["questions"] for _, figures in found}) == 1]
+    versions = defaultdict(set)
+    for run in (run for one in group for run in one.runs if run.results.compositional):
+        for name, lines in by_task(run.predictions(COMPOSITIONAL)).items():
+            versions[name].add((run.results.compositional_scorers[name], _asked(lines, with_answers=True)))
+    tests = [name for name, found in versions.items() if len(found) == 1]
 
     def cells(variant: Variant) -> list[Cell]:
         composed = [{key[0]: figures["accuracy"] for key, figures in run.compositional.items()} for run in variant.runs]

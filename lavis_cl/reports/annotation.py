@@ -25,6 +25,8 @@ def write_form(builder: ContinualBuilder, count: int, part: int, out: Path) -> t
         raise UserError(f"--images must be at least 1, not {count}")
     if len(builder.tasks) < 2:
         raise UserError("a compositional question joins two tasks or more, and this project has one")
+    if builder.regions is not None:
+        raise UserError("this project reads region features; give one that reads the same benchmark's photos")
     if out.exists() and not (out.is_file() and _MARK in out.read_bytes()):
         raise UserError(f"{out} exists, and is not an earlier form; choose another --out")
     builder.settings.compositional_file = None  # the form may be for the very file that it names

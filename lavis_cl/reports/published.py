@@ -39,16 +39,31 @@ def sources() -> list[Source]:
     return [Source(**one) for one in yaml.safe_load(Path(__file__).with_name("published.yaml").read_bytes())]
 
 
+def _other_weights(run: Entry) -> list[str]:
+    """Its sources of weights that are not those of its model type."""
+    backbone = run.results.backbone
+    file = Path(__file__).parents[1] / f"configs/models/{backbone.arch.removesuffix('_cl')}_{backbone.model_type}.yaml"
+    usual = yaml.safe_load(file.read_bytes())["model"]
+    return [source for key, source in backbone.weights.items() if key != "tokenizer" and source != usual.get(key)]
+
+
+def _is_local(source: str) -> bool:
+    """Where there is no network, the usual weights are read from a copy."""
+    return source.startswith(("/", ".", "~"))
+
+
 def obstacle(run: Entry, source: Source) -> str | None:
     """Why the run cannot be set beside the source's figures."""
     results, data = run.results, run.results.dataset_settings
     settings = flattened({"data": data, "model": results.config["model"]})
-    resized = results.config["model"].get("random_weights") or results.config["model"].get("t5_config")
+    changed = any(map(results.config["model"].get, ("random_weights", "t5_config", "load_in_4bit")))
     is_sample = (
         data["max_train_per_task"] or data["max_test_per_task"] or run.trained.dataset_settings["max_train_per_task"]
     )
-    if f"{results.backbone.arch}/{results.backbone.model_type}" not in source.backbones or resized:
+    if f"{results.backbone.arch}/{results.backbone.model_type}" not in source.backbones or changed:
         return "another backbone"
+    if others := [name for name in _other_weights(run) if not _is_local(name)]:
+        return f"other weights, {others[0]}"
     if results.split != "test" or list(run.order) != source.tasks or results.tasks != source.tasks:
         return "another split, or other tasks or another order of them"
     if is_sample or sum(log.samples for log in run.trained.training) < source.least_train_questions:
@@ -91,6 +106,8 @@ def published(comparison: Comparison) -> Table:
         "The published figures are the papers' own, and were not measured here. The difference is yours minus theirs."
     )
     caption = " ".join([caption, *dict.fromkeys(source.note for source, _ in found if source.note)])
+    if found and (copies := _other_weights(run)):
+        caption += f" This takes {', '.join(copies)} to be copies of the usual weights."
     if not found:
         reasons = sorted(
             (obstacle(run, source) or "other methods" for source in candidates), key="another backbone".__eq__

@@ -38,6 +38,9 @@
   backbones: [vl_t5_cl/base]
   protocol: {data.answers: original, data.image_filter: true, data.novel_group: null, data.object_groups: true, model.pretrained: ''}
   rows:
+    - {method: vanilla, figures: {ap: 14.49}}
+    - {method: ewc, figures: {ap: 15.77}}
+    - {method: der, figures: {ap: 35.35}}
     - {method: er, figures: {ap: 36.99, af: 4.80}}
     - {method: mas, figures: {ap: 20.56, af: 21.97}}
     - {method: vs, figures: {ap: 34.03, af: 11.68}}

@@ -82,7 +82,8 @@ def _general(comparison: Comparison) -> Table:
                 rows.append([variant.label, *map(Spread.of, zip(*figures, strict=True))])
     caption = (
         "In percent, after the last task. General questions belong to no task, and the declined ones among them were "
-        f"left to the bare backbone. Kept is old data and its statistics.{comparison.spread_note}"
+        f"left to the bare backbone. Kept is old data and its statistics. A task's time counts from its last restart, "
+        f"and includes encoding any images that the cache lacked.{comparison.spread_note}"
     )
     header = ["Method", "AP", "AP, true task", "AF", "General", "Declined", "Kept (MB)", "Learning (minutes)"]
     return Table("general", "General questions", caption, header, rows)

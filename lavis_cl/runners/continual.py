@@ -44,6 +44,10 @@ class ContinualRunner:
         self.experiment, self.model, self.benchmark = experiment, model, benchmark
         self.run, self.tasks = experiment.run, benchmark.tasks
         self.earlier = experiment.base.tasks if experiment.base else []
+        infos = [*(run.benchmark for run in (experiment.base.lineage if experiment.base else ())), benchmark.info]
+        model.method.instructions = {task: text for info in infos for task, text in info.instructions.items()}
+        lengths = [tokens for info in infos for tokens in info.answer_tokens.values()]
+        self._longest_answer = max([*lengths, model.backbone.settings.decoding.max_new_tokens])
         self.task_sets = model.method.task_sets(self.tasks)
         self.folder = RunFolder(experiment.output_dir)
         self.sources = batch_sources(model, experiment.image_processors, benchmark.cache_dir, self.run)
@@ -187,7 +191,8 @@ class ContinualRunner:
             for task in tasks:
                 self.model.add_task(task)
             current.journal = journal
-            records = self.model.method.begin_task(current)
+            with self.model.answering_up_to(self._longest_answer):  # old experts may answer here
+                records = self.model.method.begin_task(current)
             current.journal = None  # it serves what a restart repeats in the same order, which training is not
         groups: ByGroup = {None: records}
         if self.benchmark.info.object_groups and len(tasks) == 1:  # what mixes tasks mixes their groups too
@@ -229,12 +234,12 @@ class ContinualRunner:
         if unwritable := backbone.unwritable({record.target for record in records}):
             logger.warning(
                 "This backbone cannot write %d of the task's answers, such as %r: they are outside its vocabulary or "
-                "longer than model.decoding.max_new_tokens.",
+                "longer than model.decoding.max_new_tokens, or than the task's own max_answer_tokens.",
                 *(len(unwritable), unwritable[0]),
             )
         cut = backbone.count_cut(backbone.prompt(record.asked) for record in records)
         if cut := cut + backbone.count_cut_answers(record.taught for record in records):
-            logger.warning("%d of the task's texts are longer than model.max_text_tokens, and are cut.", cut)
+            logger.warning("%d of the task's texts are longer than %s, and are cut.", cut, backbone.length_keys)
         return len(unwritable), cut
 
     def _finish(self, current: CurrentTask) -> dict[str, Any]:

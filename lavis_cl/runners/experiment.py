@@ -115,8 +115,7 @@ class Experiment:
 
     @property
     def roles(self) -> dict[str, Role]:
-        data = declared_roles(self.builder.Settings, self.builder.key)
-        return self.model.roles | data | declared_roles(RunSettings, "run")
+        return self.model.roles | self.builder.roles() | declared_roles(RunSettings, "run")
 
     def changes_since(self, stored: Mapping[str, Any]) -> dict[str, str]:
         """By key, how it differs from stored `sections` in anything that could change a number."""

@@ -64,7 +64,10 @@ def check_records(experiment: Experiment, info: BenchmarkInfo) -> None:
             f"the data has {' and '.join(kinds)}, and LAVIS's cleaning would drop their punctuation and all but 50 "
             "words; set model.question_cleaning to lowercase or none"
         )
-    if CAPTIONS in map(experiment.builder.scorer_of, experiment.builder.tasks):
+    scorers = set(map(experiment.builder.scorer_of, experiment.builder.tasks))
+    if scorers & {"box", "coin_grounding"} and not model.backbone_class.chats:
+        raise UserError(f"the answers are boxes, and {model.arch}'s tokenizer may split their numbers; use hf_vlm_cl")
+    if CAPTIONS in scorers:
         captions.check_installed()
 
 

@@ -13,7 +13,7 @@ from lavis_cl.datasets.inputs import thumbnail
 from lavis_cl.datasets.records import NO_IMAGE, ImageFile, Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
 from lavis_cl.methods.base import Batch
-from lavis_cl.methods.experts import Route, as_experts, promises_final_experts
+from lavis_cl.methods.experts import Experts, Route, as_experts, promises_final_experts
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.metrics.scorers import CAPTIONS
@@ -121,7 +121,8 @@ class Scoring:
         if self._run.score_future:
             self._predict(tally.future_after(len(tasks)), {n: s for n, s in self._shards.items() if n not in tasks})
         if len(tasks) == len(self._shards):
-            if self._model.method.has_experts:
+            method = self._model.method
+            if method.has_experts and type(as_experts(method)).answer_as is not Experts.answer_as:
                 self._predict_with_true_tasks()
             self._predict(tally.COMPOSITIONAL, self._compositional)
             if self._run.shuffled_control:
@@ -247,7 +248,7 @@ class Scoring:
             [*self._shards.values(), *self._compositional.values(), *self._general.values()],
         )
         if count := backbone.count_cut(backbone.prompt(record.asked) for part in parts for record in part.records):
-            logger.warning("%d scored questions are longer than model.max_text_tokens, and are cut.", count)
+            logger.warning("%d scored questions are longer than %s, and are cut.", count, backbone.length_keys)
         return count
 
     def _wrong_answers(self, predictions: Sequence[Prediction]) -> list[WrongAnswer]:

@@ -124,6 +124,22 @@ class Checkpoint(SavedState[CheckpointMetadata]):
         return [*run.continued_from, own]
 
     @property
+    def instructions(self) -> dict[str, str]:
+        """Of the tasks that had their own."""
+        return {task: text for run in self.lineage for task, text in run.benchmark.instructions.items()}
+
+    def instruction_for(self, task: str | None) -> str | None:
+        """The task's own, or with no task the one that all have. `None` stands for the model's."""
+        found = {self.instructions.get(name) for name in ([task] if task else self.tasks)}
+        return found.pop() if len(found) == 1 else None
+
+    def answer_tokens(self, task: str | None) -> int:
+        """The length of answer with which the task was scored, or with no task the longest."""
+        own = {name: tokens for run in self.lineage for name, tokens in run.benchmark.answer_tokens.items()}
+        usual = self.metadata.model["decoding"]["max_new_tokens"]
+        return max(own.get(name, usual) for name in ([task] if task else self.tasks))
+
+    @property
     def styles(self) -> Styles:
         """Of the tasks that it learned with disjoint answers."""
         given = ((run.benchmark.disjoint_answers, run.tasks) for run in self.lineage)

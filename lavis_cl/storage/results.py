@@ -41,6 +41,7 @@ class BenchmarkInfo(BaseModel, frozen=True):
     held_out: float = 0.0
     task_scorers: Annotated[dict[str, str], _IF_ANY] = {}  # where they differ
     answer_tokens: Annotated[dict[str, int], _IF_ANY] = {}  # of the tasks that set their own length of answer
+    instructions: Annotated[dict[str, str], _IF_ANY] = {}  # of the tasks that have their own
     record_kinds: Annotated[list[str], _IF_ANY] = []  # how any are more than an image and a short answer
     missing_images: Annotated[dict[str, dict[str, int]], _IF_ANY] = {}  # the questions left out, by split and task
 

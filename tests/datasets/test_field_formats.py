@@ -236,3 +236,33 @@ def test_missing_images_are_listed_at_once_or_left_out_and_counted(root):
         assert listing.read().split() == [str(root / row["image"]) for row in rows[2:]]
     info = builder("custom", root, task="t", skip_missing_images=True).build_benchmark().info
     assert info.missing_images == {"train": {"t": 5}, "test": {"t": 5}} and "10 questions" in info.note
+
+
+def test_two_pictures_with_one_name_stay_apart(root):
+    for shade, task in enumerate("ab"):
+        write_photo(root / task / "images/a.png", 90 * shade + 7)
+        for split in ("train", "test"):
+            write_json(root / task / f"notes/{split}.json", PLAIN[:1])
+    tasks = {task: {"folder": f"{task}/notes", "images": "../images"} for task in "ab"}
+    parts = builder("custom", root, tasks=tasks).build_benchmark().splits["test"]
+    assert all(
+        part.images[part.records[0].image].read() == (root / task / "images/a.png").read_bytes()
+        for task, part in parts.items()
+    )
+
+    parquet.write_table(embedded(root), root / "train.parquet")
+    write_json(root / "test.json", PLAIN[:1])
+    write_photo(root / "a.png", 222)
+    splits = builder("custom", root, task="t").build_benchmark().splits
+    (photo,) = splits["test"]["t"].images.values()
+    assert photo.read() == (root / "a.png").read_bytes() != splits["train"]["t"].images["a.png"].read()
+
+
+def test_options_that_differ_in_case_alone_are_told_apart(root):
+    assert [record.target for record in choices(root, ["aa", "B. Aa"], ["AA", "Aa", "aa", None])] == ["C", "B"]
+
+
+@pytest.mark.parametrize("text", ["Why?", "<image> Why?"])
+def test_an_image_under_another_name_is_not_dropped(root, text):
+    with pytest.raises(UserError, match="'image'"):
+        read(root, [{"image_path": "a.png", "text": text, "answer": "so"}])

@@ -48,13 +48,15 @@ def test_the_image_tells_tasks_apart_that_share_their_prompt():
 def test_the_order_of_the_tasks_changes_no_bit():
     first, second = router([0, 1, 2], count=20), router([2, 0, 1], count=20)
     assert np.array_equal(first._solution, second._solution[:, [1, 2, 0]])
-    assert first._tasks[2].threshold == second._tasks[0].threshold
+    assert np.array_equal(first._tasks[2].held_out, second._tasks[0].held_out)
 
 
 def test_its_state_is_small_at_a_7b_models_width_and_restores():
     learned, restored, asked = router([0], count=20, width=4096), OpenRouter(None, 0.05), samples(0, 9, 4096, seed=1)
     restored.restore_state(state := learned.export_state())
     assert sum(tensor.nbytes for tensor in state.values()) < 20e6 and restored.route(asked) == learned.route(asked)
+    (never := OpenRouter(None, None)).restore_state(state)
+    assert [one.route(samples(1, 1, 4096))[0].declined for one in (restored, never)] == [True, False]
 
 
 @pytest.mark.slow

@@ -40,7 +40,23 @@ def test_an_official_scorer_keeps_its_defect_and_the_corrected_one_does_not(
 
 
 @pytest.mark.parametrize(
-    "answer", ["B", " b.", "(B)", "B. dog", "B) a cat", "Dog.", "The answer is B.", "I pick (b) here"]
+    "answer",
+    [
+        "B",
+        " b.",
+        "(B)",
+        "B. dog",
+        "B) a cat",
+        "Dog.",
+        "The answer is B.",
+        "I pick (b) here",
+        "The answer is B because it barks",
+        "B\nIt barks.",
+        "The answer is **B**.",
+        "Answer: b",
+        "B - dog",
+        "B.dog",
+    ],
 )
 def test_a_choice_is_found(answer):
     assert [score("choice", answer, [letter], OPTIONS) for letter in "ABC"] == [0, 1, 0]
@@ -52,7 +68,14 @@ def test_no_choice_is_guessed(answer):
 
 
 @pytest.mark.parametrize(
-    ("answer", "right"), [("x1=0, y1=0, x2=10, y2=6", 1), ("[0,0,10,5]", 0), ("10,10,0,0", 0), ("0 0 10", 0)]
+    ("answer", "right"),
+    [
+        ('{"bbox_2d": [0, 0, 10, 10]}', 1),
+        ("x1=0, y1=0, x2=10, y2=6", 1),
+        ("[0,0,10,5]", 0),
+        ("10,10,0,0", 0),
+        ("0 0 10", 0),
+    ],
 )
 def test_a_box_needs_more_than_half_the_union(answer, right):
     assert score("box", answer, ["[0, 0, 10, 10]"]) == right

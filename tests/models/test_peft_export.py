@@ -202,6 +202,11 @@ def test_the_readme_gives_the_answers_of_a_hugging_face_blip(blip_run, hub_blip,
     )
 
 
+def test_lora_on_embeddings_and_a_trained_head_are_exported_too(hub_blip, tmp_path):
+    run = unusual_run(tmp_path, hub_blip | {"adapt_all_layers": True, "train_answer_head": True}, "vanilla")
+    assert_answers_as_the_run(export(run, tmp_path / "out"), run)
+
+
 def test_the_readme_ties_the_embeddings_that_a_file_holds_once(hub_blip, tmp_path):
     weights = dict(HubCheckpoint(hub_blip["pretrained"]))
     weights.pop("text_decoder.cls.predictions.decoder.weight", None)

@@ -59,8 +59,12 @@ def tags_of(row: Row, key: str) -> tuple[str, ...]:
 
 
 def list_of(row: Row, key: str) -> tuple[str, ...]:
+    """Without the blank entries that pad it at its end."""
     value = row.fields.get(key)
-    return _items(row, key, value.split("|") if isinstance(value, str) and not _opens_list(value) else value)
+    value = value.split("|") if isinstance(value, str) and not _opens_list(value) else value
+    while isinstance(value, list) and value and is_blank(value[-1]):
+        value = value[:-1]
+    return _items(row, key, value)
 
 
 def answers_of(row: Row, doubt: Doubt, first_release: bool = False) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from lavis_cl.datasets.readers.cells import is_blank, list_of, text_of
 from lavis_cl.datasets.readers.rows import Row
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
+from lavis_cl.metrics.free_form import matching
 
 INSTRUCTION = "Answer with the option's letter from the given choices directly."
 FORMATS = ("letter", "text", "index0", "index1")
@@ -28,8 +29,13 @@ class Unsettled:
         options, (answer, *others) = _options(row), record.answers
         if others:
             raise UserError(f"{row.where}: a multiple choice has one right answer, in 'answer'")
-        folded, letter = [option.casefold() for option in options], re.fullmatch(r"\(?([A-Za-z])[.)]?", answer)
-        readings = {"text": folded.index(answer.casefold())} if answer.casefold() in folded else {}
+        letter, same = re.fullmatch(r"\(?([A-Za-z])[.)]?", answer), matching(answer, options)
+        labelled = re.fullmatch(r"\(?([A-Z])[.):] ?(.+)", answer)
+        if not same and labelled and ascii_uppercase.index(labelled[1]) in matching(labelled[2], options):
+            letter = labelled
+        if len({options[index] for index in same}) > 1:
+            raise UserError(f"{row.where}: the answer {answer!r} fits several options; spell it as one of them")
+        readings = {"text": same[0]} if same else {}
         if letter:
             readings["letter"] = ascii_uppercase.index(letter[1].upper())
         if re.fullmatch(r"\d{1,2}(\.0)?", answer):

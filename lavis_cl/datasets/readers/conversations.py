@@ -41,6 +41,22 @@ def read_turns(fields: Mapping[str, Any], where: str) -> tuple[Turns, list[Any]]
     return tuple(zip(map(without_placeholder, texts[::2]), map(str.strip, texts[1::2]), strict=True)), images
 
 
+def test_question(fields: Mapping[str, Any], where: str) -> str:
+    """Of a record in one of LLaVA's test files."""
+    if "<image>" in fields["text"] and not (fields.get("image") or fields.get("images")):
+        raise UserError(f"{where}: the text has an <image>, and the field 'image' is missing or empty")
+    return without_placeholder(fields["text"])
+
+
+def test_answer(fields: Mapping[str, Any], where: str) -> str:
+    key = "answer_bbox" if "answer_bbox" in fields else "answer"
+    if key == "answer_bbox" and isinstance(fields[key], list):
+        return f"[{','.join(map(str, fields[key]))}]"
+    if type(fields[key]) not in (str, int, float):
+        raise UserError(f"{where}: '{key}' must be one text or number")
+    return str(fields[key])
+
+
 def _content(content: Any, where: str) -> tuple[str, list[Any]]:
     texts, images = [], []
     for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:

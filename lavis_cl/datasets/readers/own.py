@@ -43,11 +43,13 @@ class Reading:
     first_release: bool = False  # cells are read as that release read them
     warn: Callable[[str], None] = logger.warning
     layout: Layout = field(default_factory=Layout)
-    embed: Callable[[bytes, str | None], str] | None = None  # takes an image's bytes and any path, and returns its name
+    embed: Callable[[bytes], Path] | None = None  # writes an image that stands inside a table to a file
 
 
 class OwnFile:
     """Its rows become records one by one, so that a row that is left out cannot stop a run."""
+
+    embedded: Path | None  # the latest record's image, if the file held its bytes
 
     def __init__(self, path: Path | HubSplit, id_prefix: str, reading: Reading) -> None:
         self._path, self._id_prefix, self._reading, self._layout = path, id_prefix, reading, reading.layout
@@ -95,15 +97,23 @@ class OwnFile:
         return (f"Context: {text_of(row, 'context')}\n" if has_context else "") + text_of(row, "question")
 
     def _image(self, row: Row, is_needed: bool) -> str:
-        value = row.fields.get("image")
+        value, self.embedded = row.fields.get("image"), None
         value = {"bytes": value} if isinstance(value, bytes) else value
         if isinstance(value, dict) and value.keys() <= {"bytes", "path"}:  # as Hugging Face's data sets store one
             if value.get("bytes") and self._reading.embed:
-                return self._reading.embed(value["bytes"], value.get("path"))
+                self.embedded = self._reading.embed(value["bytes"])
+                return value.get("path") or self.embedded.name
             row = Row(row.where, row.fields | {"image": value.get("path")})
         if is_blank(row.fields.get("image")) and not is_needed:
+            _refuse_misnamed_image(row)
             return NO_IMAGE
         return (self._layout.image_name or "{}").format(_image(row))
+
+
+def _refuse_misnamed_image(row: Row) -> None:
+    """Or its question would be asked without the image."""
+    if "image" not in row.fields and (like := [n for n in row.fields if re.search("im(age|g)|photo|pic|file|path", n)]):
+        raise UserError(f"{row.where}: if '{like[0]}' names the images, call it 'image'; or else take it out")
 
 
 def is_chat(row: Row) -> bool:
@@ -119,14 +129,14 @@ def _first_turn(row: Row) -> tuple[Row, Turns]:
         fields |= {"question": question, "answers": [answer], "answer": None}
     else:
         text = fields["text"]
-        fields["question"] = conversations.without_placeholder(text) if isinstance(text, str) else text
+        fields["question"] = conversations.test_question(fields, row.where) if isinstance(text, str) else text
         if "answer_bbox" in fields:
-            box = fields["answer_bbox"]
-            fields["answers"] = [f"[{','.join(map(str, box))}]" if isinstance(box, list) else box]
+            fields["answers"] = [conversations.test_answer(fields, row.where)]
     given = fields.pop("images", None) or fields.get("image") or images
     if isinstance(given, list) and len(given) > 1:
         raise UserError(f"{row.where}: a question can have one image, and this has {len(given)}")
-    fields["image"] = next(iter(given), None) if isinstance(given, list) else given
+    if given:
+        fields["image"] = given[0] if isinstance(given, list) else given
     typed = partial(as_typed, what=f"{row.where}: a later turn", keep_lines=True)
     return row._replace(fields=fields), tuple((typed(question), typed(answer)) for question, answer in later)
 
@@ -157,10 +167,7 @@ def read_questions(
         rows = read_rows(path, ("question",), encoding)
     questions = []
     for row in rows:
-        if "image" not in row.fields and (
-            like := [n for n in row.fields if re.search("im(age|g)|photo|pic|file|path", n)]
-        ):
-            raise UserError(f"{row.where}: if '{like[0]}' names the images, call it 'image'; or else take it out")
+        _refuse_misnamed_image(row)
         if picture := image if is_blank(row.fields.get("image")) else path.parent / _image(row):
             with error_context(row.where):
                 check_image_file(picture)

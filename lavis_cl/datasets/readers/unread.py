@@ -40,7 +40,7 @@ class UnreadFields:
             if _CHOICES.fullmatch(name) or (name == "a" and "b" in given):
                 yield (
                     f"the field '{name}' is ignored. The model never sees the choices, and an answer that is an index "
-                    "or a letter is learned and scored as that very text. Set datasets.custom.multiple_choice=true."
+                    "or a letter is learned and scored as that very text. For a task's files, set multiple_choice=true."
                 )
             elif advice := next((text for like, text in _ADVICE.items() if re.fullmatch(like, name)), None):
                 yield f"the field '{name}' is ignored. {advice}"

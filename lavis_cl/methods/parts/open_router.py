@@ -1,7 +1,7 @@
 """A router that sees the image as well as the question, and declines a sample that is like none it has learned.
 
 A sample is x = [the image's mean feature, the question's hashed words], each part scaled to length 1. Of a task, the
-router keeps the mean m and the covariance C of its samples, and a threshold.
+router keeps the mean m and the covariance C of its samples, and their distances, which give a threshold.
 
     Choosing:   ridge regression from x to the task, with tasks weighted evenly
     Declining:  (x - m)' (C + shrinkage)^-1 (x - m) is above the chosen task's threshold
@@ -11,7 +11,7 @@ A task's statistics depend on its own samples alone, so the router is the same f
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
@@ -29,6 +29,7 @@ from lavis_cl.seeds import stable_hash
 IMAGE_WIDTH, TEXT_WIDTH = 768, 1024  # at most. A task's covariance then takes 6.4 MB.
 MOST_SAMPLES = 20_000  # of a task
 FOLDS = 5
+_STORED = ("mean", "triangle", "held_out")
 PENALTY, TEMPERATURE, SHRINKAGE = 0.01, 0.1, 0.5
 
 
@@ -54,7 +55,7 @@ def describe(images: np.ndarray, questions: Sequence[str]) -> np.ndarray:
 class _Task:
     mean: np.ndarray
     triangle: np.ndarray  # the upper one of the covariance, in fp32
-    threshold: float = np.inf
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0))  # its own samples' distances, in order
 
     @classmethod
     def of(cls, samples: np.ndarray) -> "_Task":
@@ -72,6 +73,11 @@ class _Task:
         covariance = self.covariance
         covariance[np.diag_indices_from(covariance)] += max(SHRINKAGE * covariance.diagonal().mean(), 1e-9)
         return linalg.cholesky(covariance, lower=True, check_finite=False)
+
+    def threshold(self, give_away: float | None) -> float:
+        if give_away is None or not len(self.held_out):
+            return np.inf
+        return float(np.quantile(self.held_out, 1 - give_away, method="higher"))
 
     def distances(self, samples: np.ndarray) -> np.ndarray:
         whitened = linalg.solve_triangular(self._factor, (samples - self.mean).T, lower=True, check_finite=False)
@@ -99,11 +105,11 @@ class OpenRouter:
         """Adds a task. Its threshold comes from samples that are held out by image, as a test's will be new too."""
         learned = _Task.of(samples)
         units = images if len(set(images)) > 1 else [*map(str, range(len(images)))]
-        if self._give_away is not None and len(samples) > 1:
+        if len(samples) > 1:
             fold_of = {unit: n % FOLDS for n, unit in enumerate(sorted(set(units), key=stable_hash))}
             folds = np.array([fold_of[unit] for unit in units])
             held_out = [_Task.of(samples[folds != n]).distances(samples[folds == n]) for n in np.unique(folds)]
-            learned.threshold = float(np.quantile(np.concatenate(held_out), 1 - self._give_away, method="higher"))
+            learned.held_out = np.sort(np.concatenate(held_out))
         self._tasks.append(learned)
         vars(self).pop("_solution", None)
 
@@ -123,7 +129,7 @@ class OpenRouter:
         experts, is_far = probabilities.argmax(1), np.zeros(len(samples), dtype=bool)
         for expert in np.unique(experts):
             task = self._tasks[expert]
-            is_far[experts == expert] = task.distances(samples[experts == expert]) > task.threshold
+            is_far[experts == expert] = task.distances(samples[experts == expert]) > task.threshold(self._give_away)
         return [*map(Route, experts.tolist(), probabilities.max(1).tolist(), is_far.tolist())]
 
     @torch.no_grad()
@@ -132,15 +138,15 @@ class OpenRouter:
 
     def export_state(self) -> dict[str, torch.Tensor]:
         return {
-            f"open_router/{index}/{key}": torch.as_tensor(np.asarray(getattr(task, key)))
+            f"open_router/{index}/{key}": torch.from_numpy(getattr(task, key))
             for index, task in enumerate(self._tasks)
-            for key in ("mean", "triangle", "threshold")
+            for key in _STORED
         }
 
     def restore_state(self, state: dict[str, Any]) -> None:
         starts = [key.removesuffix("mean") for key in state if key.startswith("open_router/") and key.endswith("/mean")]
         self._tasks = [
-            _Task(state[f"{start}mean"].numpy(), state[f"{start}triangle"].numpy(), state[f"{start}threshold"].item())
+            _Task(*(state[start + key].numpy() for key in _STORED))
             for start in sorted(starts, key=lambda start: int(start.split("/")[1]))
         ]
         vars(self).pop("_solution", None)

@@ -15,6 +15,7 @@ def adapter_of(task: int) -> str:
 
 class TaskAdapters(Method):
     shared: Sequence[str] = ()  # an adapter that trains in every task and holds the only copies of whole modules
+    are_summed = True  # or else one answers at a time, and needs what the first task taught a module that is now frozen
 
     @property
     def layers(self) -> list[str]:
@@ -27,7 +28,9 @@ class TaskAdapters(Method):
 
     def add_task(self, name: str) -> None:
         super().add_task(name)
-        self.backbone.adapters.add(self.layers[-1], copies=not self.shared)
+        self.backbone.adapters.add(
+            self.layers[-1], copies=not self.shared, frozen_from=None if self.are_summed else self.layers[0]
+        )
 
     def begin_task(self, task: TaskData) -> Sequence[Record]:
         self.backbone.adapters.train_only(*self.shared, self.layers[-1])

@@ -28,15 +28,22 @@ def test_all_of_zafs_layers_take_lora(small_blip):
 
 @pytest.mark.slow
 def test_the_answer_head_trains_in_the_first_task_only(tmp_path):
-    options = ["model.method.name=vanilla", "model.train_answer_head=true", "model.adapt_all_layers=true"]
-    experiment = Experiment(
-        write_projects(tmp_path)["blip"], [*options, "run.max_epoch=1", f"run.output_dir={tmp_path}/run"]
-    )
+    options = [
+        "model.method.name=vanilla",
+        "model.train_answer_head=true",
+        "model.adapt_all_layers=true",
+        "run.max_epoch=1",
+    ]
+    project = write_projects(tmp_path)["blip"]
+    experiment = Experiment(project, [*options, f"run.output_dir={tmp_path}/run"])
     results = driver.train(experiment)
     first, last = (adapter(tensors(tmp_path / "run", task), "vqa") for task in (1, 3))
     head = {key: value for key, value in first.items() if ".cls." in key}
     bare = driver.build_model(experiment).backbone.state_dict()
     assert same(head, {key: last[key] for key in head}) and not any(bare[key].equal(head[key]) for key in head)
     assert not any(first[key].equal(last[key]) for key in first.keys() - head.keys())
+    driver.train(Experiment(project, [*options, "model.method.name=open_moe", f"run.output_dir={tmp_path}/experts"]))
+    experts = [adapter(tensors(tmp_path / "experts", 3), f"layer_{n}") for n in (0, 2)]
+    assert all(experts[0][key].equal(experts[1][key]) and not experts[0][key].equal(bare[key]) for key in head)
     counts = [log.trainable_parameters for log in results.training]
     assert counts[0] - counts[1] == sum(weight.numel() for weight in head.values())

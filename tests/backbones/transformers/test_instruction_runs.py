@@ -65,13 +65,13 @@ def test_a_method_takes_every_kind_of_record(method, small_vlm, tmp_path):
     quick = ["model.method.question_decoding.num_beams=1"] * (method == "dual_moe_plus")
     order = "datasets.coin.task_order=[GQA,ScienceQA,Grounding]"
     file, options = project("coin", tmp_path, small_vlm("assembled"), order, f"model.method.name={method}", *quick)
-    with patch.object(CoINBuilder, "answer_tokens", lambda self: {"GQA": 1, "Grounding": 12}):
+    with patch.object(CoINBuilder, "answer_tokens", lambda self: {"GQA": 1, "ScienceQA": 12, "Grounding": 12}):
         stored = driver.train(
             Experiment(file, [*options, f"run.output_dir={tmp_path}/run", "model.decoding.max_new_tokens=4"])
         )
     assert stored.complete and all(0 < log.epoch_losses[0] < 20 for log in stored.training)
     model = TrainedModel(tmp_path / "run")
     (text_only,) = [line for line in predictions(tmp_path / "run", "task_03") if not line["image"]]
-    assert model.ask(None, text_only["question"], instruction="").answer == text_only["prediction"]
+    assert model.ask(None, text_only["question"]).answer == text_only["prediction"]
     lengths = {line["task"]: len(line["prediction"]) for line in predictions(tmp_path / "run", "zero_shot")}
     assert lengths["GQA"] < lengths["Grounding"]

@@ -40,6 +40,7 @@ class VlmBackbone(Backbone):
     blocks_are_causal = True
     shares_images = True
     chats = True
+    length_keys = "model.max_text_tokens or model.max_conversation_tokens"
     settings: VlmSettings
     own_processor: Processor
 

@@ -54,7 +54,3 @@ class VlmSettings(BackboneSettings):
             not self.load_in_4bit or find_spec("bitsandbytes") is not None,
             "load_in_4bit needs bitsandbytes; run pip install bitsandbytes",
         )
-
-    @property
-    def whole_prompt(self) -> str:
-        return f"{self.prompt}\n{self.instruction}" if self.instruction else self.prompt
