@@ -93,3 +93,4 @@ def assembled(folder):
 
 
 FAMILIES = {make.__name__: make for make in (assembled, llava, idefics3, qwen2_5_vl, qwen3_vl)}
+STOCK_FAMILIES = [name for name in FAMILIES if name != "assembled"]  # which transformers loads by itself

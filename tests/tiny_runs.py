@@ -75,7 +75,7 @@ def launch(ranks, folder=None, *extra, script="train.py", flags=(), arguments=()
     command = [*launcher, *rendezvous, *flags, CHECKOUT / script, "--cfg-path", *arguments]
     env = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(CHECKOUT)}
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=env)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
     return done
 
 

@@ -55,7 +55,9 @@ class Case:
         """Trains. On the way it leaves `stopped`, the folder of a run that was killed within its last task."""
         config = self.config("unbroken", f"run.checkpoint_steps={STOP_AFTER}")
         with driver.training_runner(config, driver.training_data(config)) as runner:
-            weights = runner.model.backbone.state_dict(keep_vars=True)
+            backbone = runner.model.backbone
+            copies = backbone.adapters.copies.rate_scales  # of an adapter that the method made before its first task
+            weights = {key: value for key, value in backbone.state_dict(keep_vars=True).items() if value not in copies}
             before = {name: weight.detach().clone() for name, weight in weights.items()}
             method, new_experts = runner.model.method, []
 

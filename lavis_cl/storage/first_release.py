@@ -28,6 +28,7 @@ UNSTATED = [
     ("model.chat_template", "own"),
     ("model.max_conversation_tokens", 2048),
     ("run.adam_epsilon", 1e-8),
+    ("run.score_future", False),
 ]
 _PRESETS = {"dual_moe_plus": "dual_moe"}
 

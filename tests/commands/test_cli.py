@@ -95,12 +95,12 @@ def test_every_project_is_valid_and_has_no_augmentation(project, tmp_path):
         pytest.skip("BLIP needs the LAVIS stack")
     if (is_vlm := "hf_vlm_cl" in project.read_text()) and HAS_LAVIS:
         pytest.skip("it needs the current stack")
-    name = project.parent.name
+    name, is_own = project.parent.name, is_vlm or "vl_t5_cl" in project.read_text()
     for split in ("train", "test"):
         (tmp_path / f"{split}.csv").write_text(f"image,question,answer,task\n{split}.jpg,Why?,rain,cause")
     write_gqa(tmp_path, train={}, test={})
     config = Experiment(project, [] if name == "scenes" else [f"datasets.{name}.root={tmp_path}"])
-    assert {processor["name"] for processor in config.image_processors.values()} == {OWN if is_vlm else RESIZE}
+    assert {processor["name"] for processor in config.image_processors.values()} == {OWN if is_own else RESIZE}
     assert config.run.cpu_fallback == project.stem.endswith(("_cpu", "_tiny", "baselines"))
     assert config.builder.settings.answers == ("disjoint" if name.startswith("uco") else "original")
 

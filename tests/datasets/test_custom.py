@@ -127,7 +127,7 @@ LINE = '{"image": "photos/a.jpg", "question": "Why?", "answer": "rain", "task": 
         ("train.jsonl", LINE.replace('"rain"', "NaN"), "line 1: 'answer' is missing"),
         ("train.json", f"[\n{LINE},\n7\n]", "line 3: a record must be a JSON object"),
         ("train.json", f"[\n{LINE},\n{LINE}", "line 3: .*cut off"),
-        ("train.xlsx", "", "as CSV"),
+        ("train.xlsx", "", "no Excel workbook"),
     ],
 )
 def test_a_bad_record_is_reported_by_file_and_line(root, name, content, message):

@@ -11,6 +11,7 @@ matrices = st.integers(2, 6).flatmap(
 
 def test_worked_example():
     expected = {"ap": 51.667, "af": 12.5, "faa": 51.667, "caa": 50.556, "ffm": 15, "bwt": -12.5, "gain": 31.667}
+    expected |= {"mft": 60, "mfn": 51.667, "maa": 50.556}
     assert summarize([[50], [40, 60], [55, 30, 70]], [10, 20, 30]) == pytest.approx(expected, abs=1e-3)
 
 
@@ -20,7 +21,8 @@ def test_af_is_negative_when_an_old_task_improves():
 
 
 def test_one_task_has_no_forgetting_to_measure():
-    assert summarize([[42]], [40]) == {"ap": 42, "af": None, "faa": 42, "caa": 42, "ffm": None, "bwt": None, "gain": 2}
+    means = dict.fromkeys(["ap", "faa", "caa", "mft", "mfn", "maa"], 42)
+    assert summarize([[42]], [40]) == means | {"af": None, "ffm": None, "bwt": None, "gain": 2}
 
 
 @given(matrices)

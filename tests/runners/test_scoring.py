@@ -32,7 +32,7 @@ def test_reused_answers_equal_fresh_ones_in_every_stage(tmp_path):
 
 def test_a_question_is_answered_once_by_each_expert_that_it_reaches(tmp_path):
     count = answered(tmp_path, WAVERING, *ROWS_ONLY)
-    lines = [line for stage in ROWS for line in predictions(tmp_path, stage)]
+    lines = [line for stage in [*ROWS, "true_task"] for line in predictions(tmp_path, stage)]
     assert len({line["id"] for line in lines}) < count == len({(p["id"], p["expert"]) for p in lines}) < len(lines)
 
 
@@ -43,7 +43,7 @@ def test_a_subclass_does_not_inherit_the_promise_that_experts_are_final(tmp_path
     )
     own = ["model.method.name=heir", f"model.method_file={tmp_path}/mine.py", *SMALL_MOE]
     with patch.dict("lavis_cl.methods.registry.METHODS"):
-        assert answered(tmp_path / "run", *own, *ROWS_ONLY) == 7 + 14 + 21
+        assert answered(tmp_path / "run", *own, *ROWS_ONLY) == 7 + 14 + 21 + 21  # the rows, and the true tasks
 
 
 @pytest.mark.parametrize("method", [[], ["model.method.name=vanilla"]])

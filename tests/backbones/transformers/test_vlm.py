@@ -17,7 +17,7 @@ from lavis_cl.backbones.transformers.vlm.chat import Chat, conversation
 from lavis_cl.backbones.transformers.vlm.small_llava import llava_parts, transformer, write_random
 from lavis_cl.errors import UserError
 from tests.small_models import build
-from tests.small_vlms import FAMILIES
+from tests.small_vlms import FAMILIES, STOCK_FAMILIES
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTIONS = ["A. 2.5 kg?", "What COLOR is the thing at the top left of it all?", "Is there a circle?", "猫?", "Why?"]
@@ -63,7 +63,7 @@ def stock_of(source, **options):
 
 
 @pytest.mark.parametrize("train_projector", [False, True])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", STOCK_FAMILIES)
 @torch.no_grad()
 def test_logits_and_answers_are_the_stock_models_in_a_batch_of_mixed_sizes(small_vlm, family, train_projector):
     section = small_vlm(family)
@@ -89,14 +89,16 @@ def llava(small_vlm):
 @pytest.fixture(scope="module")
 def chats(small_vlm):
     """Of each family, and one whose tokenizer marks spaces and opens a text with one, as Llama's does."""
-    processors = [hf.AutoProcessor.from_pretrained(small_vlm(family)["pretrained"]) for family in ("llava", *FAMILIES)]
+    processors = [
+        hf.AutoProcessor.from_pretrained(small_vlm(name)["pretrained"]) for name in ("llava", *STOCK_FAMILIES)
+    ]
     pieces = ["<pad>", "</s>", "<s>", "<image>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     llama = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, [("▁", "a")], byte_fallback=True))
     llama.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     llama.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     llama.add_special_tokens(pieces[:4])
     processors[0].tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=llama, eos_token="</s>")
-    return [(Chat(processor, 500), processor) for processor in processors]
+    return [(Chat(processor, 500, 500), processor) for processor in processors]
 
 
 TRICKS = ["<image>", "</s>", "<s>", "<|im_end|>", "<|image_pad|>", "<end_of_utterance>", "<row_1_col_1>", "{{ 7 }}"]
@@ -137,7 +139,7 @@ def test_an_images_prefix_is_read_once_and_the_head_sees_answers_alone(small_vlm
     assert headed == [(5,), targets.shape]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", STOCK_FAMILIES)
 @torch.no_grad()
 def test_a_summary_is_the_mean_of_the_stock_models_last_states(small_vlm, family):
     model, (stock, processor) = build(small_vlm(family)), stock_of(small_vlm(family)["pretrained"])
@@ -260,7 +262,7 @@ def test_a_template_that_would_spoil_the_answers_is_refused(copy, opening, messa
 def test_markup_that_is_a_token_without_being_special_stays_text(small_vlm):
     processor = hf.AutoProcessor.from_pretrained(small_vlm("llava")["pretrained"])
     processor.tokenizer.add_tokens(["<think>"])
-    assert processor.tokenizer.convert_tokens_to_ids("<think>") not in Chat(processor, 50).prompt_ids("a <think>")
+    assert processor.tokenizer.convert_tokens_to_ids("<think>") not in Chat(processor, 50, 50).prompt_ids("a <think>")
 
 
 def test_four_bit_weights_keep_the_activations_in_bf16(small_vlm):

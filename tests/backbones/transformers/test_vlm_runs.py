@@ -224,6 +224,8 @@ def test_four_bit_weights_stay_packed_and_learn_and_export(experiment, tmp_path,
     assert weight.dtype == torch.uint8 and weight.nbytes == 32 * 64 / 2
     for merge in ([], ["--merge"]):
         defined = exported(tmp_path / "run", tmp_path / f"out{len(merge)}", monkeypatch, *merge)
+        for layer in defined["model"].modules():  # the kernel for CPUs with bf16 cannot take layers this narrow
+            layer.support_avx512bf16_for_cpu = False
         assert_same_model(defined, tmp_path / "run", config.builder.root, "vqa")
 
 
