@@ -24,6 +24,7 @@ EXTRAS = {
         "openpyxl>=3.1",
         "datasets>=3",
     ],
+    "wandb": ["wandb>=0.19"],
     "captions": ["pycocoevalcap>=1.2"],
 }
 
@@ -38,11 +39,13 @@ setup(
     packages=find_packages(include=["lavis_cl", "lavis_cl.*"]),
     package_data={
         "lavis_cl": [
-            "configs/*.yaml",
+            "projects/*/*.yaml",
             "configs/*/*.yaml",
             "assets/tiny/*",
             "assets/tiny/t5/*",
             "assets/export/*",
+            "assets/starters/*",
+            "assets/*.yaml",
             "reports/*.html",
             "reports/*.yaml",
         ]
@@ -77,6 +80,7 @@ setup(
             *(package for packages in EXTRAS.values() for package in packages),
         ],
         "4bit": [BITSANDBYTES],
+        "docs": ["mkdocs>=1.6,<2", "mkdocs-material>=9.5", "mkdocstrings[python]>=0.26"],
         "lint": ["ruff", "mypy", "types-PyYAML", "types-tabulate", "types-tqdm"],
     },
     entry_points={"console_scripts": ["lavis-cl = lavis_cl.cli:main"]},

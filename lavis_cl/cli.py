@@ -21,11 +21,14 @@ from lavis_cl.version import VERSION
 
 _COMMANDS = {
     "quickstart": "train the tiny BLIP-2 on the built-in synthetic benchmark, offline, and write its report",
+    "list": "show the methods, backbones, benchmarks and project files, or the settings of one",
+    "init": "copy a project file, or a method or backbone to start from, into this folder",
     "train": "learn the tasks in order, or resume, and print the accuracy matrix",
     "evaluate": "score model.checkpoint, also with LAVIS's own vqa or gqa task",
     "plan": "print the settings, steps, downloads and disk space of a run, and with --time its hours; train nothing",
     "prepare": "print the number of questions per task, build the shards, and with --weights fetch the model",
     "compare": "train several methods, seeds and task orders, skip the finished runs, and write one report",
+    "tune": "choose each method's settings on validation data, test the best over seeds, and write one report",
     "ask": "have a trained model answer questions about images, or write them",
     "learn": "add the tasks of a file to a finished run, without its training data",
     "check-method": "run a method, such as your own, through the contract suite",
@@ -65,6 +68,29 @@ def _add_learn_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--out", required=True, type=user_path, metavar="DIR", help="the new run's folder")
 
 
+def _add_compare_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--methods", required=True, help='each a name, or "name key=value ..."', **_SEVERAL)
+    command.add_argument("--seeds", type=int, help="default: the project's", **_SEVERAL)
+    command.add_argument("--orders", help="each a published order's name, or a,b,c", **_SEVERAL)
+    command.add_argument("--out", required=True, type=user_path, metavar="DIR")
+    command.add_argument(
+        "--rerun-stale", action="store_true", help="run again those whose method file has changed, and keep the old"
+    )
+
+
+def _add_tune_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--try", dest="tried", metavar="KEY=A,B", help="values for every method to try", **_SEVERAL)
+    command.add_argument("--while-tuning", metavar="KEY=VALUE", help="options for the trials alone", **_SEVERAL)
+
+
+def _add_report_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--published", action="store_true", help="set the papers' figures beside yours")
+    command.add_argument("--columns", metavar="NAME", help="of the main table, such as: tasks AP AF", **_SEVERAL)
+    command.add_argument(
+        "--label", nargs=2, action="append", default=[], metavar=("METHOD", "TEXT"), help="your own name for a row"
+    )
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="lavis-cl", description="Continual visual question answering for LAVIS.")
     parser.add_argument("--version", action="version", version=VERSION)
@@ -78,7 +104,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     _add_ask_flags(commands["ask"])
     _add_learn_flags(commands["learn"])
-    for name in ("train", "evaluate", "plan", "prepare", "compare", "annotate"):
+    for name in ("train", "evaluate", "plan", "prepare", "compare", "tune", "annotate"):
         commands[name].add_argument("--cfg-path", required=True, help="a project's YAML file")
     for name in (
         "quickstart",
@@ -87,6 +113,7 @@ def _parser() -> argparse.ArgumentParser:
         "plan",
         "prepare",
         "compare",
+        "tune",
         "annotate",
         "ask",
         "learn",
@@ -103,15 +130,16 @@ def _parser() -> argparse.ArgumentParser:
     commands["plan"].add_argument("--json", action="store_true", help="end with a line of JSON")
     commands["check-method"].add_argument("name", help="the method; its file goes in --options model.method_file=FILE")
 
-    command = commands["compare"]
-    command.add_argument("--methods", required=True, help='each a name, or "name key=value ..."', **_SEVERAL)
-    command.add_argument("--seeds", type=int, help="default: the project's", **_SEVERAL)
-    command.add_argument("--orders", help="each a published order's name, or a,b,c", **_SEVERAL)
-    command.add_argument("--out", required=True, type=user_path, metavar="DIR")
+    commands["list"].add_argument("name", nargs="?", metavar="NAME")
+    commands["init"].add_argument("name", metavar="NAME", help="method, backbone, or a project such as custom/blip_cpu")
+    commands["init"].add_argument("--out", type=user_path, metavar="FILE", help="default: its own name, here")
 
-    command.add_argument("--no-report", action="store_true", help="only train, for a later report of several projects")
-    for name in ("compare", "report"):
-        commands[name].add_argument("--published", action="store_true", help="set the papers' figures beside yours")
+    for command in (commands["compare"], commands["tune"]):
+        _add_compare_flags(command)
+    commands["compare"].add_argument("--no-report", action="store_true", help="only train, for a later report")
+    _add_tune_flags(commands["tune"])
+    for name in ("compare", "tune", "report"):
+        _add_report_flags(commands[name])
 
     command = commands["annotate"]
     command.add_argument("--out", required=True, type=user_path, metavar="FILE", help="the page, such as form.html")

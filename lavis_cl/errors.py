@@ -2,9 +2,11 @@
 
 import difflib
 import logging
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+USERS_MODULE = "lavis_cl_plugin_"  # starts the name of each user's file, and is followed by its SHA-256
 logger = logging.getLogger(__name__)
 
 
@@ -26,10 +28,17 @@ def error_context(where: str) -> Iterator[None]:
     try:
         yield
     except (UserError, OSError) as error:
-        raise UserError(f"{where}: {error}") from None
+        raise UserError(f"{where}{_in_users_file(error)}: {error}") from None
     except Exception as error:
-        logger.error("error: %s: %s: %s", where, type(error).__name__, error)
+        logger.error("error: %s%s: %s: %s", where, _in_users_file(error), type(error).__name__, error)
         raise
+
+
+def _in_users_file(error: Exception) -> str:
+    """The last line of a user's method or backbone that led to it, if any did."""
+    frames = traceback.walk_tb(error.__traceback__)
+    own = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").startswith(USERS_MODULE)]
+    return f", in {own[-1][0].f_code.co_filename}, line {own[-1][1]}" if own else ""
 
 
 def unknown(kind: str, name: object, known: Iterable[str], prefix: str = "") -> UserError:

@@ -3,12 +3,10 @@
 python run_scripts/compare_scenes.py OUT [KEY=VALUE ...]
 """
 
-import json
 import sys
 from pathlib import Path
 
 from lavis_cl.cli import main
-from lavis_cl.commands import compare
 
 PROJECT = str(Path(__file__).parents[1] / "projects/scenes/baselines.yaml")
 MEMORY = "memory_size=250"
@@ -39,25 +37,17 @@ GRID: dict[str, tuple[str, tuple[float, ...]]] = {
 }
 
 
-def tune(out: Path, options: list[str]) -> list[str]:
-    """By AP on the validation split, with the original answers and seed 0."""
-    chosen = []
-    for method, (key, values) in GRID.items():
-        tried = [f"{method} {key}={value}" for value in values]
-        configs = compare.plan(PROJECT, tried, [0], [], [*options, "run.eval_split=val"], out)
-        compare.run_all(configs)
-        scores = [json.loads((config.output_dir / "results.json").read_text())["metrics"]["ap"] for config in configs]
-        print(method.split()[0], key, dict(zip(values, scores, strict=True)), flush=True)
-        chosen.append(tried[scores.index(max(scores))])
-    return chosen
-
-
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     folder, given = Path(sys.argv[1]), sys.argv[2:]
-    best = tune(folder / "tuning", given)
-    for answers in ("original", "disjoint"):
-        runs = ["--methods", *best, "--seeds", "0", "1", "2", "--options", *given, f"datasets.scenes.answers={answers}"]
-        if status := main(["compare", "--cfg-path", PROJECT, "--out", str(folder / answers), *runs]):
+    methods = [f"{method} {key}={','.join(map(str, values))}" for method, (key, values) in GRID.items()]
+    for answers in ("original", "disjoint"):  # both take the settings that were chosen with the original answers
+        (folder / "tuning").mkdir(parents=True, exist_ok=True)
+        (folder / answers).mkdir(exist_ok=True)
+        if not (trials := folder / answers / "tuning").exists():
+            trials.symlink_to("../tuning")
+        runs = ["--methods", *methods, "--seeds", "0", "1", "2", "--while-tuning", "datasets.scenes.answers=original"]
+        options = ["--options", *given, f"datasets.scenes.answers={answers}"]
+        if status := main(["tune", "--cfg-path", PROJECT, "--out", str(folder / answers), *runs, *options]):
             sys.exit(status)

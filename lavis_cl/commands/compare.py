@@ -6,16 +6,17 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
 from pathlib import Path
 
-from lavis_cl.commands.report import report
+from lavis_cl.commands.report import look_of, report
 from lavis_cl.config.settings import literal
 from lavis_cl.errors import UserError
-from lavis_cl.ranks import barrier
+from lavis_cl.ranks import barrier, from_first_rank
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
-from lavis_cl.runners.preflight import check_training
+from lavis_cl.runners.preflight import check_training, is_stale
 from lavis_cl.runners.process_group import process_group
 from lavis_cl.seeds import stable_hash
 from lavis_cl.storage.run_folder import RunFolder
@@ -25,17 +26,23 @@ logger = logging.getLogger(__name__)
 
 
 def run(args: Namespace) -> None:
-    experiments = plan(args.cfg_path, args.methods, args.seeds, args.orders, args.options, args.out)
+    experiments = plan(args.cfg_path, args.methods, args.seeds, args.orders, args.options, args.out, args.rerun_stale)
     run_all(experiments)
     if not args.no_report:
-        report([experiment.output_dir for experiment in experiments], args.out / "report", published=args.published)
+        report([experiment.output_dir for experiment in experiments], args.out / "report", look=look_of(args))
 
 
 def plan(
-    project: str, methods: Sequence[str], seeds: Sequence[int], orders: Sequence[str], options: Sequence[str], out: Path
+    project: str,
+    methods: Sequence[str],
+    seeds: Sequence[int],
+    orders: Sequence[str],
+    options: Sequence[str],
+    out: Path,
+    rerun_stale: bool = False,
 ) -> list[Experiment]:
     """Every run's configuration, checked, so that a slip in the last does not show days after the first began."""
-    given = {option.partition("=")[0] for option in [*options, *(o for m in methods for o in _method_options(m)[1:])]}
+    given = {option.partition("=")[0] for option in [*options, *(o for m in methods for o in method_options(m)[1:])]}
     flags = {"run.output_dir": "--out", "model.method.name": "--methods"}
     if seeds:
         flags["run.seed"] = "--seeds"
@@ -46,7 +53,7 @@ def plan(
             raise UserError(f"{key} follows from {flags[key]}; leave it out")
     experiments = {}
     for method in methods:
-        chosen = [*options, *_method_options(method)]
+        chosen = [*options, *method_options(method)]
         base = Experiment(project, [*chosen, literal(f"run.output_dir={out}")])
         base.unlabelled_source()
         for order, seed in product([*orders] or [""], seeds or [base.run.seed]):
@@ -56,7 +63,14 @@ def plan(
                 listed = f"[{order}]" if "," in order and not order.startswith("[") else order
                 repeat.append(f"{base.builder.key}.task_order={listed}")
             experiments[folder] = Experiment(project, [*chosen, *repeat])
-            check_training(experiments[folder])
+    stale = [experiment for experiment in experiments.values() if is_stale(experiment)]
+    if stale and not rerun_stale:
+        raise UserError(
+            f"model.method_file has been edited since {len(stale)} of the {len(experiments)} runs began, such as "
+            f"{stale[0].output_dir}. Add --rerun-stale to run those again; the old ones are kept in {out / 'stale'}"
+        )
+    for experiment in (experiment for experiment in experiments.values() if experiment not in stale):
+        check_training(experiment)
     return list(experiments.values())
 
 
@@ -64,6 +78,7 @@ def run_all(experiments: Sequence[Experiment]) -> None:
     """Skips the finished runs, and resumes an interrupted one."""
     with process_group(experiments[0].device):
         for number, experiment in enumerate(experiments, 1):
+            from_first_rank(partial(_set_aside_if_stale, experiment))
             benchmark = driver.training_data(experiment)
             is_finished = (stored := RunFolder(experiment.output_dir).read_results()) and stored.complete
             logger.info(
@@ -81,7 +96,14 @@ def run_all(experiments: Sequence[Experiment]) -> None:
             barrier()
 
 
-def _method_options(method: str) -> list[str]:
+def _set_aside_if_stale(experiment: Experiment) -> None:
+    if is_stale(experiment):
+        folder = experiment.output_dir
+        kept = RunFolder(folder).move_to(folder.parents[2] / "stale" / folder.parent.name / folder.name)
+        logger.info("%s ran an earlier version of the method's file, and is now %s.", folder, kept)
+
+
+def method_options(method: str) -> list[str]:
     """From "name key=value ...", where a key outside the three sections is the method's."""
     try:
         name, *settings = shlex.split(method)

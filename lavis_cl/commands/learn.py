@@ -11,7 +11,8 @@ from lavis_cl.config.project_file import refuse_options
 from lavis_cl.config.settings import literal
 from lavis_cl.datasets.readers.layout import Layout
 from lavis_cl.errors import UserError, error_context
-from lavis_cl.ranks import barrier
+from lavis_cl.ranks import barrier, is_first_process
+from lavis_cl.reports.sequence import join, whole
 from lavis_cl.reports.text import format_change, format_results
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
@@ -44,7 +45,8 @@ class _OldTest(NamedTuple):
 def run(args: Namespace) -> None:
     new = NewTasks(**{field.name: getattr(args, field.name) for field in fields(NewTasks)})
     results, old = learn(args.run, new, args.out, args.options)
-    say("\n\n".join([format_results(results), *(format_change(*test) for test in old)]))
+    shown = whole(StoredRun(args.out)).results if is_first_process() else results
+    say("\n\n".join([format_results(shown), *(format_change(*test) for test in old)]))
 
 
 def learn(
@@ -66,7 +68,7 @@ def learn(
     project["run"] |= {"continue_from": str(base.folder), "output_dir": str(out), "eval_split": split}
     experiment = Experiment(project | {"datasets": {"custom": carried | files}}, options)
 
-    def score(test: _OldTest, checkpoint: Path) -> Results:
+    def score(test: _OldTest, checkpoint: Path) -> StoredRun:
         shared = [option for option in options if not option.startswith("datasets.")]
         chosen = [*shared, *test.options, *literal([f"model.checkpoint={checkpoint}", f"run.output_dir={out}"])]
         with error_context(f"scoring {test.name}"):
@@ -75,7 +77,7 @@ def learn(
                 benchmark = driver.build_as_stored(scored, old, {old.split: old.scored_sha256})
                 if not old.scored_sha256.items() <= benchmark.checksums[old.split].items():
                     raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
-            return driver.evaluate(scored)
+            return driver.evaluation(scored)
 
     with process_group(experiment.device):
         driver.training_data(experiment)  # its faults show before anything is scored
@@ -83,7 +85,15 @@ def learn(
         before = [score(test, base.folder) for test in tests]
         results = driver.train(experiment)
         barrier()
-        return results, [(test.name, first, score(test, out)) for test, first in zip(tests, before, strict=True)]
+        scored = {0: before}
+        for folder in Checkpoint.folders(out) if tests else ():
+            scored[len(Checkpoint(folder).tasks) - len(base.tasks)] = [score(test, folder) for test in tests]
+        barrier()
+        tested = [task for one in before for task in one.results.tasks]
+        if tested and new.test and len(set(tested)) == len(tested) and is_first_process():
+            join(StoredRun(out), StoredRun(base.run_folder), base.metadata.run.training, scored)
+        pairs = zip(tests, before, scored[max(scored)], strict=True)
+        return results, [(test.name, first.results, last.results) for test, first, last in pairs]
 
 
 def _old_tests(base: Checkpoint, new: NewTasks, carried: dict[str, Any], options: Sequence[str]) -> list[_OldTest]:

@@ -23,7 +23,7 @@ def run(args: Namespace) -> None:
     def show(info: BenchmarkInfo, counts: Counts) -> None:
         say(info.note)
         say(format_counts(counts, builder.tasks, builder.PUBLISHED_COUNTS, split))
-        if builder.held_out and split == "test":
+        if builder.held_out and "val" not in builder.splits_for(split):
             say("The val questions are among the train ones, and leave them only with run.eval_split=val.")
 
     if args.counts_only:

@@ -1,15 +1,15 @@
 """`lavis-cl quickstart`."""
 
 from argparse import Namespace
-from pathlib import Path
 
+from lavis_cl.catalogue import PROJECTS
 from lavis_cl.commands import say
 from lavis_cl.commands.report import report
 from lavis_cl.reports.text import format_results
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
 
-QUICKSTART = Path(__file__).parents[1] / "configs/quickstart.yaml"
+QUICKSTART = PROJECTS / "scenes/blip2_tiny.yaml"
 
 
 def run(args: Namespace) -> None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from lavis_cl.catalogue import PROJECTS
 from lavis_cl.errors import UserError
 
 
@@ -11,6 +12,13 @@ def user_path(text: str | Path) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         raise UserError(f"{text} starts in the home folder of an unknown user; did you mean ~/...?") from None
+
+
+def project_path(text: str | Path) -> Path:
+    """`projects/...` names the package's own copy, unless the working folder has that file."""
+    path = user_path(text)
+    shipped = PROJECTS.parent / path
+    return shipped if path.parts[:1] == ("projects",) and not path.exists() and shipped.is_file() else path
 
 
 def no_checkpoint(path: Path) -> UserError:

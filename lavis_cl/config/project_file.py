@@ -11,7 +11,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from lavis_cl.config.paths import user_path
+from lavis_cl.config.paths import project_path
 from lavis_cl.config.settings import literal
 from lavis_cl.config.user_code import CODE_KEYS, import_file
 from lavis_cl.errors import UserError, unknown
@@ -32,7 +32,7 @@ def naming_keys() -> Iterator[None]:
 
 def read_project(path: str | Path) -> DictConfig:
     """The file as it stands, before any options or defaults."""
-    path = user_path(path)
+    path = project_path(path)
     try:
         text = path.read_text("utf-8")
         project = OmegaConf.load(io.StringIO(text))

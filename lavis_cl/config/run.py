@@ -48,7 +48,10 @@ class RunSettings(DeviceSettings):
     shuffled_control: Annotated[bool, RECORDED] = False
     score_experts: Annotated[bool, RECORDED] = False
     score_future: Annotated[bool, RECORDED] = False  # the tasks not learned yet too, after each task
+    validate_steps: Annotated[int | None, TRAINING, POSITIVE] = None  # scores the task's validation questions so often
+    keep_best_step: Annotated[bool, TRAINING] = False
     tensorboard: Annotated[bool, FREE] = False
+    wandb: Annotated[str | None, FREE] = None  # the name of a project at Weights & Biases
     feature_cache_gb: Annotated[float, FREE, NOT_NEGATIVE] = 100.0
 
     checkpoint_minutes: Annotated[float, FREE, POSITIVE] = 15.0
@@ -82,6 +85,7 @@ class RunSettings(DeviceSettings):
             "batch_size_train=auto needs run.global_batch_size, or a step's size would depend on the GPU",
         )
         require(all(epochs > 0 for epochs in self.task_epochs.values()), "task_epochs must all be above 0")
+        require(bool(self.validate_steps) or not self.keep_best_step, "keep_best_step needs run.validate_steps")
         require(self.output_dir != "", "output_dir must not be empty")
         require(self.min_lr <= self.init_lr, "min_lr must not be above init_lr")
         require(

@@ -6,12 +6,11 @@ from types import ModuleType
 from typing import Any
 
 from lavis_cl.config.paths import user_path
-from lavis_cl.errors import UserError
+from lavis_cl.errors import USERS_MODULE, UserError
 from lavis_cl.stack import needs_lavis
 
 CODE_KEYS = ("method_file", "backbone_file")  # of the model section
 NEVER_STORED = (*CODE_KEYS, "trust_remote_code")  # or opening someone's checkpoint could run code
-_MODULE = "lavis_cl_plugin_"  # followed by the SHA-256 of the file
 
 
 def import_file(key: str, location: Any) -> None:
@@ -22,7 +21,7 @@ def import_file(key: str, location: Any) -> None:
     if not path.is_file():
         raise UserError(f"model.{key}: {path} is not a file")
     source = path.read_bytes()
-    name = _MODULE + hashlib.sha256(source).hexdigest()
+    name = USERS_MODULE + hashlib.sha256(source).hexdigest()
     if name not in sys.modules:
         module = sys.modules[name] = ModuleType(name)  # dataclasses look their module up there
         module.__file__ = str(path)
@@ -37,4 +36,4 @@ def import_file(key: str, location: Any) -> None:
 
 def file_sha256(defined: type) -> str | None:
     """Of the user's file that defines the class."""
-    return defined.__module__.removeprefix(_MODULE) if defined.__module__.startswith(_MODULE) else None
+    return defined.__module__.removeprefix(USERS_MODULE) if defined.__module__.startswith(USERS_MODULE) else None

@@ -78,6 +78,7 @@ class ContinualBuilder(ABC):
         self.key = key or f"datasets.{self.NAME}"
         self.settings: Any = parse_settings(self.Settings, section or {}, self.key)
         self.held_out = 0.0  # the share of training images that serves as `val`, where the source has no such split
+        self.validates = False  # whether training scores `val`, whichever split is scored after it
         self.first_release = first_release  # see `read_as_first_release`
         self.warnings: list[str] = []
         self.sources: dict[str, str] = {}  # see `watch`
@@ -141,7 +142,15 @@ class ContinualBuilder(ABC):
 
     def reading(self) -> list[Any]:
         """All that the records depend on, beside the settings and the watched files."""
-        return [self.tasks, self.scorer, self.learned, self.first_release, self.held_out, self.path(".").absolute()]
+        return [
+            self.tasks,
+            self.scorer,
+            self.learned,
+            self.first_release,
+            self.held_out,
+            self.validates,
+            self.path(".").absolute(),
+        ]
 
     def file_checksums(self, cache_dir: Path | None = None) -> FileChecksums:
         name = f"images-{stable_hash(str(self.path('.').absolute())):016x}.json"
@@ -185,7 +194,7 @@ class ContinualBuilder(ABC):
         selection.refuse_repeats(records, self.NAME)
         self.leave_out_missing(records)
         if self.held_out:
-            self._hold_out(records, is_scored=eval_split == "val")
+            self._hold_out(records, is_scored="val" in self.splits_for(eval_split))
         for split, task in [key for key in records if key[0] != "train"]:
             records[split, task] = [turn for record in records[split, task] for turn in record.turn_by_turn()]
         tests = {} if eval_split == "train" else self._compositional_tests(eval_split)
@@ -199,7 +208,7 @@ class ContinualBuilder(ABC):
         }
         for name, test in tests.items():
             test.records = selection.capped(test.records, None if name == GENERAL else test_cap)
-        used = [*(group for (split, _), group in records.items() if split in ("train", eval_split))]
+        used = [*(group for (split, _), group in records.items() if split in self.splits_for(eval_split))]
         used += [test.records for test in tests.values()]
         self.record_kinds = {kind for group in used for record in group for kind in record.kinds()}
         self.record_kinds -= set() if self.KEEPS_LINES else {CHOICES, LINE_BREAKS}
@@ -247,9 +256,13 @@ class ContinualBuilder(ABC):
         scorers = {name: test.scorer for name, test in chosen.compositional.items() if test.records}
         return Benchmark(self.info(chosen.eval_split), self.tasks, self.scorer, scorers, built, self.cache_dir)
 
+    def splits_for(self, eval_split: str) -> list[str]:
+        is_needed = {"train": not self.scoring_only, "val": self.validates}
+        return [split for split in SPLITS if split == eval_split or is_needed.get(split)]
+
     def requests(self, chosen: Selection) -> list[ShardRequest]:
         """The parts of the data that a run needs."""
-        splits = [s for s in SPLITS if s == chosen.eval_split or (s == "train" and not self.scoring_only)]
+        splits = self.splits_for(chosen.eval_split)
         self.check(chosen, splits)
         images = self.regions or self.images
         requests = [ShardRequest(s, task, chosen.records[s, task], images) for s in splits for task in self.tasks]
@@ -295,7 +308,7 @@ class ContinualBuilder(ABC):
             name=self.NAME,
             disjoint_answers=self.styles,
             conditions=self.conditions(),
-            held_out=self.held_out if eval_split == "val" else 0.0,
+            held_out=self.held_out if "val" in self.splits_for(eval_split) else 0.0,
             **described,
         )
 

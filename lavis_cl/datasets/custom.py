@@ -62,7 +62,7 @@ class CustomBuilder(FolderBuilder):
         self._leaks: int | None = None
 
     def select(self, eval_split: str = "test") -> Selection:
-        if eval_split == "val" and self._val_fault:
+        if "val" in self.splits_for(eval_split) and self._val_fault:
             raise self._val_fault
         self._count_leaks()
         return super().select(eval_split)

@@ -92,5 +92,10 @@ def as_experts(method: object) -> Experts:
     return method if isinstance(method, Experts) else Experts()
 
 
+def answers_by_expert(method: object) -> bool:
+    """Whether it can have one task's expert answer."""
+    return type(as_experts(method)).answer_as is not Experts.answer_as
+
+
 def promises_final_experts(method: object) -> bool:
     return bool(vars(type(method)).get("experts_are_final"))

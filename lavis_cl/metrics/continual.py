@@ -12,10 +12,14 @@ def mean_or_none(values: Iterable[float]) -> float | None:
     return fmean(values) if values else None
 
 
+def _columns(matrix: Matrix) -> list[list[float]]:
+    """Each task's accuracies, from the row in which it was learned."""
+    return [[row[task] for row in matrix if task < len(row)] for task in range(len(matrix[-1]))]
+
+
 def forgetting(matrix: Matrix, count_last_row: bool = False) -> list[float]:
-    """For each task but the last, its best accuracy minus its final one."""
-    peak_rows = matrix if count_last_row else matrix[:-1]
-    return [max(row[task] for row in peak_rows[task:]) - matrix[-1][task] for task in range(len(matrix) - 1)]
+    """For each task before the last row, its best accuracy minus its final one."""
+    return [max(own if count_last_row else own[:-1]) - own[-1] for own in _columns(matrix) if len(own) > 1]
 
 
 def summarize_row(row: Sequence[float], zero_shot: Sequence[float]) -> dict[str, float | None]:
@@ -30,9 +34,9 @@ def summarize(matrix: Matrix, zero_shot: Sequence[float]) -> dict[str, float | N
         "af": mean_or_none(forgetting(matrix)),
         "caa": fmean(map(fmean, matrix)),
         "maa": fmean(map(fmean, matrix)),
-        "mft": fmean(row[task] for task, row in enumerate(matrix)),
+        "mft": fmean(own[0] for own in _columns(matrix)),
         "ffm": mean_or_none(forgetting(matrix, count_last_row=True)),
-        "bwt": mean_or_none(matrix[-1][task] - matrix[task][task] for task in range(len(matrix) - 1)),
+        "bwt": mean_or_none(own[-1] - own[0] for own in _columns(matrix) if len(own) > 1),
     }
 
 

@@ -107,7 +107,10 @@ class Scores(BaseModel, frozen=True):
 
 
 def tally(
-    predictions: Mapping[str, Sequence[Prediction]], tasks: Sequence[str], novel: NovelProtocol | None = None
+    predictions: Mapping[str, Sequence[Prediction]],
+    tasks: Sequence[str],
+    novel: NovelProtocol | None = None,
+    is_joined: bool = False,
 ) -> Scores:
     """`predictions` holds the stages done so far, in order."""
     stages = {name: by_task(lines) for name, lines in predictions.items()}
@@ -117,7 +120,7 @@ def tally(
     routing = [_routing(row, tasks) for row in rows]
     metrics = dict.fromkeys(METRICS)
     if complete:
-        is_sequence = CHECKPOINT not in stages and len(matrix) == len(tasks)
+        is_sequence = CHECKPOINT not in stages and (is_joined or len(matrix) == len(tasks))
         metrics = summarize(matrix, zero_shot) if is_sequence else summarize_row(matrix[-1], zero_shot)
     full_matrix = None
     if any(name.startswith("future_") for name in stages):

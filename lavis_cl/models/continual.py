@@ -77,7 +77,17 @@ class ContinualModel(nn.Module):
         return torch.autocast(self.device.type, torch.bfloat16, self.dtype == torch.bfloat16, cache_enabled=False)
 
     def add_task(self, name: str) -> None:
-        self.method.add_task(name)
+        known = len(self.method.tasks)
+        try:
+            self.method.add_task(name)
+        except IndexError:  # as from `self.tasks[-1]`, which is then reported below
+            if len(self.method.tasks) > known:
+                raise
+        if len(self.method.tasks) == known:
+            code = type(self.method).add_task.__code__
+            raise UserError(
+                f"{code.co_filename}, line {code.co_firstlineno}: add_task must begin with super().add_task(name)"
+            )
         self.method.to(self.device).train(self.training)
 
     def forward(self, batch: Batch, update: int = 0) -> dict[str, Any]:

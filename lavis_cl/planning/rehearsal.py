@@ -19,7 +19,7 @@ from torch import Tensor
 from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.unlabelled import UNLABELLED
 from lavis_cl.methods.base import Batch, Step
-from lavis_cl.methods.experts import promises_final_experts
+from lavis_cl.methods.experts import answers_by_expert, promises_final_experts
 from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.planning.workload import Part, Workload
@@ -82,6 +82,9 @@ class Rehearsal:
         with self._hook():
             records = method.begin_task(current)
         self._train(current, records, work.steps(tasks, records), self._run.for_tasks(tasks).max_epoch)
+        if every := self._run.validate_steps:
+            expert = len(method.tasks) - 1 if answers_by_expert(method) else None
+            self._score(work.of("val", tasks), math.ceil(work.steps(tasks, records) / every), expert)
         with self._hook():
             method.end_task(current)
         self._score(work.of(self._run.eval_split, tasks if promises_final_experts(method) else method.tasks))

@@ -8,8 +8,9 @@ from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.metrics.tally import COMPOSITIONAL
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Variant, grouped
-from lavis_cl.reports.figures import ACCURACY, POINTS, Chart, answer_overlap
-from lavis_cl.reports.markup import Cell, Spread, Table
+from lavis_cl.reports.figures import answer_overlap
+from lavis_cl.reports.markup import Cell, Ranking, Spread, Table
+from lavis_cl.reports.plots import ACCURACY, POINTS, Chart
 from lavis_cl.reports.tables import ZERO_SHOT, per_task
 
 
@@ -49,9 +50,10 @@ def _by_backbone(group: Sequence[Comparison]) -> Table:
         forgetting = Spread.of(run.results.metrics["af"] for run in variant.runs)
         return [*final, forgetting, *(Spread.of(figures.get(name) for figures in composed) for name in tests)]
 
-    rows: list[list[Cell]] = []
+    rows, ranked = list[list[Cell]](), list[int]()
     for one in group:
         rows.append([one.backbone, ZERO_SHOT, *per_task(tasks, [one.runs[0].by_task(one.runs[0].results.zero_shot)])])
+        ranked += [len(rows) + index for index in one.rivals]
         for variant in one.variants:
             rows.append([one.backbone, variant.label, *cells(variant)])
     for one, fused, plain in ((it, *pair) for it in group for pair in it.fusion_pairs()):
@@ -73,8 +75,11 @@ def _by_backbone(group: Sequence[Comparison]) -> Table:
             " Improvement is the method with fusion minus the best other method that learns in sequence. Self "
             "Improvement is each expert's accuracy on its own task, with fusion minus without."
         )
-    title = f"{group[0].runs[0].results.benchmark.name}, by backbone"
-    return Table("by_backbone", title, caption, header, [row + [None] * (len(header) - len(row)) for row in rows])
+    title = f"Each backbone on {group[0].benchmark}"
+    ranking = Ranking(range(2, len(tasks) + 2), range(len(tasks) + 2, len(header)), ranked)
+    return Table(
+        "by_backbone", title, caption, header, [row + [None] * (len(header) - len(row)) for row in rows], (), ranking
+    )
 
 
 def _improvement(own: Sequence[Cell], rivals: Sequence[Sequence[Cell]], lower_is_better: int) -> Iterator[Cell]:
@@ -114,9 +119,10 @@ def by_answers(comparisons: Sequence[Comparison]) -> Iterator[Chart]:
 def _by_answers(kinds: dict[str, Comparison]) -> Chart:
     variants = [{variant.label: variant for variant in one.variants} for one in kinds.values()]
     labels = list(variants[0] | variants[1])
-    figure, panels = plots.panels(2, 2, 5.2, max(3.8, 0.35 * len(labels), 0.42 * len(kinds["original"].tasks)))
+    figure, panels = plots.panels(2, 2, max(2.7, 0.3 * len(labels)))
     for panel, (kind, one) in zip(panels[::2], kinds.items(), strict=True):
-        answer_overlap(one, f"Overlap of the {kind} answers", panel)
+        answer_overlap(one, panel)
+        panel.set_title(f"Overlap of the {kind} answers")
     metrics = {"faa": ("Final accuracy (FAA)", ACCURACY), "ffm": ("Forgetting (FFM)", POINTS)}
     for panel, (key, (title, unit)) in zip(panels[1::2], metrics.items(), strict=True):
         series = {
@@ -126,6 +132,7 @@ def _by_answers(kinds: dict[str, Comparison]) -> Chart:
             ]
             for kind, own in zip(kinds, variants, strict=True)
         }
-        plots.bars(title, labels, series, unit, panel=panel)
+        plots.bars(labels, series, unit, panel=panel)
+        panel.set_title(title)
     caption = "The same methods and questions. Where tasks share their answers, forgetting can stay hidden."
     return Chart("answers", caption, figure)

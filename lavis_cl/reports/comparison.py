@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import PurePath
 from string import ascii_uppercase
 from typing import Any, TypeVar
 
+from lavis_cl.catalogue import catalogue, paper_name
 from lavis_cl.config.roles import ADAPTERS, BINDING, FREE, SCORING, TRAINING, Role, role_of
 from lavis_cl.config.settings import flattened
 from lavis_cl.metrics.tally import split_of
@@ -46,7 +48,9 @@ class Entry(StoredRun):
     @property
     def is_sequence(self) -> bool:
         """Whether it was scored after each task."""
-        return not self.is_evaluation and len(self.results.matrix) == len(self.results.tasks)
+        return not self.is_evaluation and (
+            bool(self.results.joined_from) or len(self.results.matrix) == len(self.results.tasks)
+        )
 
     @property
     def unrehearsed(self) -> list[str]:
@@ -98,7 +102,10 @@ class Entry(StoredRun):
             "global_batch_size": trained.training[0].global_batch_size,
             "augmentation": trained.dataset_settings["vis_processor"].get("train"),
             "object_groups": trained.benchmark.object_groups,
-            "continue_from": "".join(run.sha256[:8] for run in trained.continued_from[-1:]) or None,
+            "continue_from": (self.results.joined_from or "".join(run.sha256 for run in trained.continued_from[-1:]))[
+                :8
+            ]
+            or None,
             "tasks_learned": len(self.order),
         }
 
@@ -173,8 +180,13 @@ class Entry(StoredRun):
 class Variant:
     """Runs that differ in seed or task order only."""
 
-    label: str
+    key: str  # the method's name and the settings that tell it apart, as they are typed
+    label: str  # as it is shown
     runs: list[Entry]
+
+    @property
+    def method(self) -> str:
+        return self.runs[0].results.method["name"]
 
 
 @dataclass
@@ -207,13 +219,29 @@ class Comparison:
 
     @property
     def title(self) -> str:
-        results = self.runs[0].results
-        answers = "disjoint answers, " if results.benchmark.disjoint_answers else ""
-        return f"{results.benchmark.name}, {results.split} split, {self.backbone}, {answers}scorer {results.scorer}"
+        return f"{self.backbone} on {self.benchmark}"
 
     @property
     def backbone(self) -> str:
-        return "{arch} ({model_type})".format(**dict(self.runs[0].results.backbone))
+        backbone = self.runs[0].results.backbone
+        if backbone.model_type == "default" and "pretrained" in backbone.weights:
+            return PurePath(backbone.weights["pretrained"]).name
+        usual = paper_name("backbones", backbone.arch)
+        return catalogue()["model_types"].get(f"{backbone.arch}/{backbone.model_type}", usual)
+
+    @property
+    def benchmark(self) -> str:
+        info = self.runs[0].results.benchmark
+        return paper_name("benchmarks", info.name) + " with disjoint answers" * bool(info.disjoint_answers)
+
+    @property
+    def rivals(self) -> list[int]:
+        """The variants that learn in sequence, by their index."""
+        return [
+            n
+            for n, variant in enumerate(self.variants)
+            if len(variant.runs[0].trained.training) > 1 or len(self.tasks) == 1
+        ]
 
     def fusion_pairs(self) -> list[tuple[Variant, Variant]]:
         """The variants that differ in knowledge fusion alone, with it and without."""
@@ -228,7 +256,7 @@ class Comparison:
     @property
     def notes(self) -> list[str]:
         notes = (part.note for run in self.runs for part in (run.results.benchmark, run.results.backbone))
-        return [*dict.fromkeys(filter(None, notes)), *self.remarks]
+        return [*dict.fromkeys(filter(None, notes))]
 
 
 def compare(runs: Sequence[Entry]) -> list[Comparison]:
@@ -245,7 +273,7 @@ def _comparison(runs: Sequence[Entry], remarks: list[str]) -> Comparison:
         repeats = grouped(sorted(alike, key=lambda run: run.is_evaluation), lambda run: run.repeat).values()
         for first, *copies in repeats:
             remarks += [f"{copy.path} is left out: it has the seed and task order of {first.path}." for copy in copies]
-        variants.append(Variant(_label(alike[0], runs), [same[0] for same in repeats]))
+        variants.append(Variant(label := _label(alike[0], runs), label, [same[0] for same in repeats]))
     for index, kind in enumerate(_REPEATS):
         values = [frozenset(run.repeat[index] for run in variant.runs) for variant in variants]
         if len(set(values)) > 1:

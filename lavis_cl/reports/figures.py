@@ -13,23 +13,18 @@ from matplotlib.figure import Figure
 from lavis_cl.metrics.answers import cleaner
 from lavis_cl.reports import plots
 from lavis_cl.reports.comparison import Comparison, Entry, grouped
+from lavis_cl.reports.curves import curves
 from lavis_cl.reports.markup import Spread
-from lavis_cl.reports.plots import Axis
+from lavis_cl.reports.plots import ACCURACY, POINTS, Axis, Chart
 from lavis_cl.reports.tables import ZERO_SHOT, compositional
 
-ACCURACY, POINTS = "accuracy (%)", "points"
 _MOST_BAR_GROUPS = 30
-
-
-class Chart(NamedTuple):
-    name: str  # of its files
-    caption: str
-    figure: Figure
 
 
 class _Repeats(NamedTuple):
     """One variant's runs in one task order."""
 
+    key: str
     label: str
     runs: list[Entry]
 
@@ -37,23 +32,26 @@ class _Repeats(NamedTuple):
     def tasks(self) -> list[str]:
         return [task for task in self.runs[0].order if task in self.runs[0].results.tasks]
 
+    def chart(self, name: str, caption: str, figure: Figure) -> Chart:
+        return Chart(f"{name} {self.key}", f"{self.label}. {caption}", figure)
+
 
 def charts(comparison: Comparison) -> Iterator[Chart]:
-    names = comparison.order_names
+    names = {
+        order: f", order {name}" * (len(comparison.order_names) > 1) for order, name in comparison.order_names.items()
+    }
     all_repeats = [
-        _Repeats(f"{variant.label}, order {names[order]}" if len(names) > 1 else variant.label, runs)
+        _Repeats(variant.key + names[order], variant.label + names[order], runs)
         for variant in comparison.variants
         for order, runs in grouped(variant.runs, lambda run: run.order).items()
     ]
+    yield from curves(comparison)
     for draw in (_accuracy, _dependency, _router):
         for repeats in all_repeats:
             yield from draw(repeats)
-    yield from _sequence(comparison)
     yield from _compositional(comparison)
     yield answer_overlap(comparison)
-    with_experts = [
-        _Repeats(label, scored) for label, runs in all_repeats if (scored := [r for r in runs if r.experts])
-    ]
+    with_experts = [one._replace(runs=scored) for one in all_repeats if (scored := [r for r in one.runs if r.experts])]
     for repeats in with_experts:
         yield from _experts(repeats)
     for pair in comparison.fusion_pairs():
@@ -74,20 +72,25 @@ def _accuracy(repeats: _Repeats) -> Iterator[Chart]:
         matrices = (run.results.full_matrix or run.results.matrix for run in runs)
         padded = [[row + [np.nan] * (len(tasks) - len(row)) for row in matrix] for matrix in matrices]
         values = [_zero_shot(runs[0], tasks), *np.mean(padded, axis=0)]
-        rows, columns = Axis("after learning", [f"({ZERO_SHOT})", *tasks]), Axis("tested on", tasks)
-        figure = plots.heat_map(f"Accuracy: {repeats.label}", values, rows, columns, ACCURACY)
-        yield Chart(f"accuracy {repeats.label}", "A column that fades downward is a task being forgotten.", figure)
+        rows, columns = (
+            Axis("after learning", ["(nothing)", *(log.task for log in runs[0].trained.training)]),
+            Axis("tested on", tasks),
+        )
+        figure = plots.heat_map(values, rows, columns, ACCURACY)
+        yield repeats.chart(
+            "accuracy", "The accuracy after each task. A column that fades downward is a task being forgotten.", figure
+        )
 
 
 def _dependency(repeats: _Repeats) -> Iterator[Chart]:
     if matrices := [matrix for run in repeats.runs if run.is_sequence and (matrix := run.results.full_matrix)]:
         steps = np.diff([_zero_shot(repeats.runs[0], repeats.tasks), *np.mean(matrices, axis=0)], axis=0)
         rows, columns = Axis("learning", repeats.tasks), Axis("tested on", repeats.tasks)
-        figure = plots.heat_map(f"Task dependency: {repeats.label}", steps, rows, columns, POINTS, True)
+        figure = plots.heat_map(steps, rows, columns, POINTS, True)
         caption = (
             "Each task's accuracy after learning a task, minus that before. The formula is ours; the paper gives none."
         )
-        yield Chart(f"dependency {repeats.label}", caption, figure)
+        yield repeats.chart("dependency", caption, figure)
 
 
 def _router(repeats: _Repeats) -> Iterator[Chart]:
@@ -99,23 +102,8 @@ def _router(repeats: _Repeats) -> Iterator[Chart]:
             Axis("questions of", repeats.tasks),
             Axis("sent to the expert of", [name or "(declined)" for name in experts]),
         )
-        figure = plots.heat_map(f"Routing: {repeats.label}", values, rows, columns, "questions (%)")
-        yield Chart(f"router {repeats.label}", "The router's confusion matrix after the last task.", figure)
-
-
-def _sequence(comparison: Comparison) -> Iterator[Chart]:
-    runs = [run for run in comparison.runs if run.is_sequence]
-    steps = range(len(comparison.tasks))
-    series = {
-        variant.label: [Spread.of(fmean(run.results.matrix[step]) for run in own) for step in steps]
-        for variant in comparison.variants
-        if (own := [run for run in variant.runs if run in runs])
-    }
-    if series:
-        if len(comparison.order_names) == 1:  # or the tasks learned so far differ between the runs
-            series[ZERO_SHOT] = [Spread(fmean(runs[0].results.zero_shot[: step + 1]), None) for step in steps]
-        figure = plots.lines("Accuracy over the sequence", series, "tasks learned", ACCURACY, reference=ZERO_SHOT)
-        yield Chart("sequence", "The mean accuracy on the tasks learned so far.", figure)
+        figure = plots.heat_map(values, rows, columns, "questions (%)")
+        yield repeats.chart("router", "The router's confusion matrix after the last task.", figure)
 
 
 def _compositional(comparison: Comparison) -> Iterator[Chart]:
@@ -126,11 +114,15 @@ def _compositional(comparison: Comparison) -> Iterator[Chart]:
             for column in (*range(4, len(table.header)), 3)
         }
         groups = [f"{row[0]} ({row[1]})" for row in rows]
-        figure = plots.bars("Compositional accuracy", groups, series, ACCURACY, reference=ZERO_SHOT)
-        yield Chart("compositional", "After the last task. The number of questions is in brackets.", figure)
+        figure = plots.bars(groups, series, ACCURACY, reference=ZERO_SHOT)
+        yield Chart(
+            "compositional",
+            "Compositional accuracy after the last task. The number of questions is in brackets.",
+            figure,
+        )
 
 
-def answer_overlap(comparison: Comparison, title: str = "Overlap of answers", panel: Axes | None = None) -> Chart:
+def answer_overlap(comparison: Comparison, panel: Axes | None = None) -> Chart:
     tasks, run = comparison.tasks, comparison.runs[0]
     clean = cleaner(run.results.scorer)
     answers = [
@@ -143,10 +135,11 @@ def answer_overlap(comparison: Comparison, title: str = "Overlap of answers", pa
     values = [[100 * fmean(answer in other for answer in own) for other in map(set, answers)] for own in answers]
     rows, columns = Axis("questions of", tasks), Axis("whose answer also occurs in", tasks)
     caption = (
-        "Counted on the scored questions, by their most frequent reference. Where tasks share answers, a model that "
+        "The overlap of answers, counted on the scored questions, by their most frequent reference. "
+        "Where tasks share answers, a model that "
         "has forgotten one task still scores on it with another's answers."
     )
-    return Chart("answer_overlap", caption, plots.heat_map(title, values, rows, columns, "questions (%)", panel=panel))
+    return Chart("answer_overlap", caption, plots.heat_map(values, rows, columns, "questions (%)", panel=panel))
 
 
 def _expert_matrix(runs: Sequence[Entry], tasks: Sequence[str]) -> np.ndarray:
@@ -154,18 +147,18 @@ def _expert_matrix(runs: Sequence[Entry], tasks: Sequence[str]) -> np.ndarray:
 
 
 def _experts(repeats: _Repeats) -> Iterator[Chart]:
-    label, tasks, order = repeats.label, repeats.tasks, repeats.runs[0].order
+    tasks, order = repeats.tasks, repeats.runs[0].order
     matrix, tested = _expert_matrix(repeats.runs, tasks), Axis("tested on", tasks)
-    figure = plots.heat_map(f"Every expert on every task: {label}", matrix, Axis("expert of", order), tested, ACCURACY)
-    yield Chart(f"experts {label}", "Each expert answers all questions, with the router switched off.", figure)
+    figure = plots.heat_map(matrix, Axis("expert of", order), tested, ACCURACY)
+    yield repeats.chart("experts", "Each expert answers all questions, with the router switched off.", figure)
 
     steps = np.diff([_zero_shot(repeats.runs[0], tasks), *matrix], axis=0)
-    figure = plots.heat_map(f"Transfer between tasks: {label}", steps, Axis("learning", order), tested, POINTS, True)
+    figure = plots.heat_map(steps, Axis("learning", order), tested, POINTS, True)
     caption = (
         "What learning one task does to each task: an expert's accuracy minus that of the expert before it, or of the "
         "bare backbone for the first. The formula is ours; the paper gives none."
     )
-    yield Chart(f"transfer {label}", caption, figure)
+    yield repeats.chart("transfer", caption, figure)
 
 
 def _fusion(fused: _Repeats, plain: _Repeats) -> Iterator[Chart]:
@@ -173,19 +166,23 @@ def _fusion(fused: _Repeats, plain: _Repeats) -> Iterator[Chart]:
     first, tasks = fused.runs[0], fused.tasks
     with_fusion, without = _expert_matrix(fused.runs, tasks), _expert_matrix(plain.runs, tasks)
     rows, columns = Axis("expert of", first.order), Axis("tested on", tasks)
-    figure = plots.heat_map(f"What fusion adds: {fused.label}", with_fusion - without, rows, columns, POINTS, True)
-    yield Chart(f"fusion {fused.label}", "Each expert's accuracy with fusion, minus its accuracy without.", figure)
+    figure = plots.heat_map(with_fusion - without, rows, columns, POINTS, True)
+    yield fused.chart("fusion", "Each expert's accuracy with fusion, minus its accuracy without.", figure)
 
     series = {
         label: [Spread.of((run.experts or {})[run.order[-1]][task] for run in repeats.runs) for task in tasks]
         for label, repeats in (("with fusion", fused), ("without fusion", plain))
     }
-    figure = plots.bars(f"The last expert alone: {fused.label}", tasks, series, ACCURACY)
-    yield Chart(f"last_expert {fused.label}", "Fusion is meant to carry earlier skills into later experts.", figure)
+    figure = plots.bars(tasks, series, ACCURACY)
+    yield fused.chart(
+        "last_expert", "The last expert alone. Fusion is meant to carry earlier skills into later experts.", figure
+    )
 
 
 def _parameters(comparison: Comparison) -> Chart:
     labels = [variant.label for variant in comparison.variants]
     counts = [variant.runs[0].trained.training[-1].trainable_parameters for variant in comparison.variants]
-    figure = plots.bars("Trainable parameters", labels, {"": [Spread(n / 1e6, None) for n in counts]}, "millions")
-    return Chart("parameters", "While the last task is learned, with the router if there is one.", figure)
+    figure = plots.bars(labels, {"": [Spread(n / 1e6, None) for n in counts]}, "millions")
+    return Chart(
+        "parameters", "Trainable parameters while the last task is learned, with the router if there is one.", figure
+    )

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
+_MOST_IN_A_COLUMN = 5
+
 
 @dataclass(frozen=True)
 class Spread:
@@ -35,6 +37,23 @@ class Table:
     caption: str
     header: list[str]
     rows: list[list[Cell]]
+    remarks: Sequence[str] = ()  # for the author, and no part of a paper's caption
+    ranking: "Ranking | None" = None
+
+
+@dataclass
+class Ranking:
+    """Of a table of methods, by the index of each column and row."""
+
+    tasks: Sequence[int]
+    metrics: Sequence[int]
+    rivals: Sequence[int]  # the rows among which the best is marked
+    on_request: Sequence[int] = ()  # metrics that are left out unless they are asked for
+
+
+@dataclass(frozen=True)
+class Best(Spread):
+    """It is set in bold."""
 
 
 def cell_text(cell: Cell) -> str:
@@ -45,16 +64,25 @@ def cell_text(cell: Cell) -> str:
     return "-" if cell is None else str(cell)
 
 
+def alignments(table: Table) -> list[str]:
+    """Text goes to the left, and numbers to the right."""
+    return ["l" if all(isinstance(row[n], str) for row in table.rows) else "r" for n in range(len(table.header))]
+
+
 def _markdown_text(text: str) -> str:
     return re.sub(r"[\\`*\[\]<>|#~$&]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def to_markdown(table: Table) -> str:
     cells: list[Sequence[Cell]] = [table.header, *table.rows]
-    rows = [[_markdown_text(cell_text(cell)) for cell in row] for row in cells]
-    rows.insert(1, [":--", *["--:"] * (len(table.header) - 1)])
+    rows = [
+        [f"**{cell_text(c)}**" if isinstance(c, Best) else _markdown_text(cell_text(c)) for c in row] for row in cells
+    ]
+    rows.insert(1, [":--" if side == "l" else "--:" for side in alignments(table)])
     body = "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    return f"## {_markdown_text(table.title)}\n\n{body}\n\n{_markdown_text(table.caption)}\n"
+    return (
+        f"## {_markdown_text(table.title)}\n\n{body}\n\n{_markdown_text(' '.join([table.caption, *table.remarks]))}\n"
+    )
 
 
 _LATEX = str.maketrans(
@@ -62,30 +90,38 @@ _LATEX = str.maketrans(
     | {mark: f"{{{mark}}}" for mark in "[]*"}  # right after a line's end, these would be taken as its options
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "\n": " "}
+    | {"↑": r"$\uparrow$", "↓": r"$\downarrow$"}
 )
 
 
 def _latex_cell(cell: Cell) -> str:
+    if isinstance(cell, Best):
+        return rf"\textbf{{{_latex_cell(Spread(cell.mean, cell.sd))}}}"
     if isinstance(cell, Spread):
         return _latex_cell(cell.mean) + ("" if cell.sd is None else rf"\textsubscript{{$\pm${cell.sd:.2f}}}")
     return cell_text(cell).replace("-", "$-$") if isinstance(cell, float) else cell_text(cell).translate(_LATEX)
 
 
 def to_latex(table: Table) -> str:
+    """A table with few columns takes one column of the page."""
+
     def line(row: Iterable[Cell]) -> str:
         return " & ".join(map(_latex_cell, row)) + r" \\"
 
+    kind = "table" if len(table.header) <= _MOST_IN_A_COLUMN else "table*"
     return "\n".join(
         [
             "% Needs the packages booktabs and adjustbox.",
-            r"\begin{table*}",
+            *(f"% {' '.join(remark.split())}" for remark in table.remarks),
+            rf"\begin{{{kind}}}[t]",
             r"\centering",
             rf"\caption{{{f'{table.title}. {table.caption}'.translate(_LATEX)}}}",
-            r"\smallskip\setlength{\tabcolsep}{3pt}",
-            r"\begin{adjustbox}{max width=\textwidth}",
-            rf"\begin{{tabular}}{{l{'r' * (len(table.header) - 1)}}}",
+            rf"\label{{tab:{table.name}}}",
+            r"\smallskip\small\setlength{\tabcolsep}{4pt}",
+            r"\begin{adjustbox}{max width=\linewidth}",
+            rf"\begin{{tabular}}{{{''.join(alignments(table))}}}",
             *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),
-            *(r"\end{tabular}", r"\end{adjustbox}", r"\end{table*}", ""),
+            *(r"\end{tabular}", r"\end{adjustbox}", rf"\end{{{kind}}}", ""),
         ]
     )
 

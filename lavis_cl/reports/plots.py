@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, font_manager, rc_context
@@ -18,9 +18,18 @@ from numpy.typing import ArrayLike
 from lavis_cl.reports.markup import Spread
 
 _WIDE_FONTS = ("Noto Sans CJK SC", "Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei")
+ACCURACY, POINTS = "accuracy (%)", "points"
 _MARKERS = "os^Dv<>PXh"
-_MOST_LABELLED_CELLS = 20
+_MOST_LABELLED_CELLS, _MOST_CELLS_IN_A_COLUMN = 20, 6
+COLUMN, PAGE = 3.3, 6.9  # inches across, in a paper with two columns
+Curves = Mapping[str, Mapping[float, Spread | None]]
 Series = Mapping[str, Sequence[Spread | None]]
+
+
+class Chart(NamedTuple):
+    name: str  # of its files
+    caption: str
+    figure: Figure
 
 
 def style() -> AbstractContextManager[None]:
@@ -31,7 +40,10 @@ def style() -> AbstractContextManager[None]:
             "text.parse_math": False,
             "text.usetex": False,
             "font.family": ["DejaVu Sans", *installed],
-            "font.size": 9,
+            "font.size": 7.5,
+            "axes.titlesize": 8,
+            "lines.markersize": 3.5,
+            "lines.linewidth": 1.2,
             "pdf.fonttype": 42,  # publishers refuse the default, Type 3
         }
     )
@@ -42,24 +54,23 @@ def encode(figure: Figure, format: str) -> bytes:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         undated = {"CreationDate": None} if format == "pdf" else None
-        figure.savefig(file, format=format, dpi=150, bbox_inches="tight", metadata=undated)
+        figure.savefig(file, format=format, dpi=200, metadata=undated)
     return file.getvalue()
 
 
-def _short(labels: Sequence[str]) -> list[str]:
-    return [textwrap.fill(label, 36, max_lines=3, placeholder="…") for label in labels]
+def _short(labels: Sequence[str], width: int = 22) -> list[str]:
+    return [textwrap.fill(label, width, max_lines=3, placeholder="…") for label in labels]
 
 
-def panels(rows: int, columns: int, width: float, height: float) -> tuple[Figure, list[Axes]]:
-    """For several charts in one figure, each of this size in inches. A chart takes one as its `panel`."""
-    figure = Figure(figsize=(columns * width, rows * height), layout="constrained")
+def panels(rows: int, columns: int, height: float, width: float = PAGE) -> tuple[Figure, list[Axes]]:
+    """In inches: the height of each row, and the width of the whole. A chart takes one of these as its `panel`."""
+    figure = Figure(figsize=(width, rows * height), layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False).flat)
 
 
-def _axes(width: float, height: float, title: str, panel: Axes | None = None) -> tuple[Figure, Axes]:
-    axes = panel or Figure(figsize=(width, height)).subplots()
+def _axes(width: float, height: float, panel: Axes | None) -> tuple[Figure, Axes]:
+    axes = panel or panels(1, 1, height, width)[1][0]
     figure: Any = axes.figure
-    axes.set_title(textwrap.fill(title, 64), fontsize=10, pad=10)
     return figure, axes
 
 
@@ -70,24 +81,25 @@ class Axis:
 
 
 def heat_map(
-    title: str, values: ArrayLike, rows: Axis, columns: Axis, unit: str, signed: bool = False, panel: Axes | None = None
+    values: ArrayLike, rows: Axis, columns: Axis, unit: str, signed: bool = False, panel: Axes | None = None
 ) -> Figure:
     """Percentages, or with `signed` differences between them. NaN leaves a cell empty."""
     cells = np.array(values, dtype=float)
-    inches = min(0.55, 14 / max(cells.shape))
-    figure, axes = _axes(inches * cells.shape[1] + 1.8, inches * cells.shape[0] + 0.9, title, panel)
+    is_narrow = cells.shape[1] <= _MOST_CELLS_IN_A_COLUMN
+    figure, axes = _axes(COLUMN if is_narrow else PAGE, min(9, 1.0 + 0.27 * len(cells)), panel)
     limit = max(1.0, np.nanmax(np.abs(cells)))
-    colors, low, high = ("RdBu", -limit, limit) if signed else ("Blues", 0, max(100, limit))
+    colors, low, high = ("RdBu", -limit, limit) if signed else ("Blues", min(np.nanmin(cells), limit - 1), limit)
     image = axes.imshow(cells, cmap=colors, vmin=low, vmax=high, aspect="auto")
-    figure.colorbar(image, label=unit, pad=0.03)
+    figure.colorbar(image, label=unit, pad=0.02)
     axes.set_xticks(range(cells.shape[1]), _short(columns.labels), rotation=40, ha="right", rotation_mode="anchor")
     axes.set_yticks(range(cells.shape[0]), _short(rows.labels))
     axes.set(xlabel=columns.title, ylabel=rows.title)
+    digits = 0 if panel and not is_narrow else 1
     for (row, column), value in np.ndenumerate(cells if max(cells.shape) <= _MOST_LABELLED_CELLS else []):
         if not np.isnan(value):
-            text = f"{round(value, 1) + 0.0:{'+' if signed and round(value, 1) else ''}.1f}"
-            is_dark = abs(value) > 0.58 * high
-            axes.text(column, row, text, ha="center", va="center", fontsize=8, color="white" if is_dark else "black")
+            text = f"{round(value, digits) + 0.0:{'+' if signed and round(value, digits) else ''}.{digits}f}"
+            is_dark = (abs(value) / high if signed else (value - low) / (high - low)) > 0.58
+            axes.text(column, row, text, ha="center", va="center", fontsize=6.5, color="white" if is_dark else "black")
     return figure
 
 
@@ -100,48 +112,56 @@ def _color(index: int, label: str, reference: str | None) -> object:
     return "0.6" if label == reference else colormaps["tab20"]((2 * index + index // 10) % 20)
 
 
-def _finish(axes: Axes, grid: str, legend: bool = True) -> None:
+def _grid(axes: Axes, along: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="x" if grid == "x" else "y", color="0.9")
+    axes.grid(axis=along, color="0.9")
     axes.set_axisbelow(True)
-    if legend:
-        handles, labels = axes.get_legend_handles_labels()
-        axes.legend(handles, _short(labels), frameon=False, loc="upper left", bbox_to_anchor=(1.01, 1))
 
 
-def lines(title: str, series: Series, x_title: str, y_title: str, reference: str | None = None) -> Figure:
-    """Percentages at 1, 2, 3, ..., with a band of one standard deviation. The `reference` series is grey."""
-    figure, axes = _axes(5, 3.2, title)
-    for index, (label, values) in enumerate(series.items()):
-        (means, sds), steps = _numbers(values), np.arange(1, len(values) + 1)
-        color = _color(index, label, reference)
-        axes.plot(steps, means, "--" if label == reference else f"{_MARKERS[index % 10]}-", color=color, label=label)
-        axes.fill_between(steps, means - sds, means + sds, color=color, alpha=0.2, linewidth=0)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel=x_title, ylabel=y_title, ylim=(-2, max(102, axes.get_ylim()[1])))
-    _finish(axes, "y")
+def legend(figure: Figure, axes: Axes) -> None:
+    """Below the chart, in as many columns as fit. The figure grows to make room."""
+    handles, labels = axes.get_legend_handles_labels()
+    labels = _short(labels, 44)
+    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
+    columns = max(1, min(len(labels), int(figure.get_figwidth() / (0.45 + 0.06 * longest))))
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False, columnspacing=1)
+    figure.set_figheight(figure.get_figheight() + 0.16 * sum(label.count("\n") + 1 for label in labels) / columns)
+
+
+def lines(
+    curves: Curves, x_title: str, y_title: str, reference: str | None = None, panel: Axes | None = None
+) -> Figure:
+    """With a band of one standard deviation. The `reference` curve is grey. A `panel` gets no legend of its own."""
+    figure, axes = _axes(COLUMN, 2.1, panel)
+    for index, (label, points) in enumerate(curves.items()):
+        (means, sds), places, color = _numbers(list(points.values())), list(points), _color(index, label, reference)
+        marker = _MARKERS[index % 10] if len(points) <= _MOST_LABELLED_CELLS else ""
+        axes.plot(places, means, "--" if label == reference else f"{marker}-", color=color, label=label)
+        axes.fill_between(places, means - sds, means + sds, color=color, alpha=0.2, linewidth=0)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, nbins="auto"))
+    axes.set(xlabel=x_title, ylabel=y_title)
+    _grid(axes, "y")
+    if not panel:
+        legend(figure, axes)
     return figure
 
 
 def bars(
-    title: str,
-    groups: Sequence[str],
-    series: Series,
-    unit: str,
-    reference: str | None = None,
-    panel: Axes | None = None,
+    groups: Sequence[str], series: Series, unit: str, reference: str | None = None, panel: Axes | None = None
 ) -> Figure:
     """A labelled horizontal bar for each group and series, with whiskers of one standard deviation."""
     labels = _short(groups)
     rows = max(len(series), *(len(label.splitlines()) for label in labels))
-    figure, axes = _axes(5, 0.7 + len(groups) * (0.12 + 0.17 * rows), title, panel)
+    figure, axes = _axes(COLUMN, 0.6 + len(groups) * (0.08 + 0.12 * rows), panel)
     height = 0.8 / len(series)
     for index, (label, values) in enumerate(series.items()):
         (means, sds), places = _numbers(values), np.arange(len(groups)) - 0.4 + (index + 0.5) * height
         drawn = axes.barh(places, means, height, xerr=sds, color=_color(index, label, reference), label=label)
-        axes.bar_label(drawn, fmt="{:.3g}", padding=3, fontsize=7)
+        axes.bar_label(drawn, fmt="{:.3g}", padding=2, fontsize=6.5)
     axes.set_yticks(range(len(groups)), labels)
     axes.set(xlabel=unit, ylim=(len(groups) - 0.5, -0.5))
-    axes.set_xlim(min(0, axes.get_xlim()[0]), 1.1 * axes.get_xlim()[1])
-    _finish(axes, "x", legend=len(series) > 1)
+    axes.set_xlim(min(0, axes.get_xlim()[0]), 1.15 * axes.get_xlim()[1])
+    _grid(axes, "x")
+    if len(series) > 1 and not figure.legends:
+        legend(figure, axes)
     return figure

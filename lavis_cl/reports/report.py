@@ -12,11 +12,14 @@ import jinja2
 from lavis_cl.errors import UserError
 from lavis_cl.reports import plots
 from lavis_cl.reports.across import by_answers, by_backbone
-from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.comparison import Comparison, Entry, compare
 from lavis_cl.reports.examples import galleries
-from lavis_cl.reports.figures import Chart, charts
-from lavis_cl.reports.markup import Table, cell_text, to_csv, to_latex, to_markdown
+from lavis_cl.reports.figures import charts
+from lavis_cl.reports.look import Look
+from lavis_cl.reports.markup import Best, Table, alignments, cell_text, to_csv, to_latex, to_markdown
+from lavis_cl.reports.plots import Chart
 from lavis_cl.reports.published import published
+from lavis_cl.reports.sequence import whole
 from lavis_cl.reports.tables import tables
 from lavis_cl.storage.report_folder import replace_report
 
@@ -24,33 +27,43 @@ _PRINTED = ("by_backbone", "main", "published", "corrected", "general")
 logger = logging.getLogger(__name__)
 
 
-def write_report(locations: Sequence[Path], out: Path, with_published: bool = False) -> str:
-    """Returns the main tables as Markdown."""
-    runs = {run.path.resolve(): run for run in map(Entry.finished, locations)}
+def write_report(locations: Sequence[Path], out: Path, look: Look | None = None, further: Sequence[Table] = ()) -> str:
+    """Returns the main tables as Markdown. `further` tables are the caller's own."""
+    look, runs = look or Look(), {run.path.resolve(): whole(run) for run in map(Entry.finished, locations)}
     _check_scorers(list(runs.values()))
-    comparisons = compare(list(runs.values()))
-    for remark in dict.fromkeys(remark for comparison in comparisons for remark in comparison.remarks):
-        logger.warning(remark)
+    plain = compare(list(runs.values()))
+    look.check_labels(plain)
+    for comparison in plain if look.published else ():
+        comparison.remarks += [] if (beside := published(comparison)).rows else [beside.caption]
+    for remark in dict.fromkeys(remark for comparison in plain for remark in comparison.remarks):
+        logger.warning("%s", remark)
 
-    files: dict[str, bytes] = {}
-    sections = []
-    for number, comparison in enumerate(comparisons, 1):
-        made, suffix = tables(comparison), f"-{number}" if number > 1 else ""
-        if with_published and (beside := published(comparison)).rows:
-            made.insert(1, beside)
-        elif with_published:
-            logger.warning("%s", beside.caption)
-            comparison.remarks.append(beside.caption)
-        own = {"comparison": comparison, "galleries": list(galleries(comparison))}
-        sections.append(own | _write(made, charts(comparison), suffix, files))
-    overview = _write(list(by_backbone(comparisons)), by_answers(comparisons), "", files)
+    def of_one(comparison: Comparison) -> list[Table]:
+        first, *others = tables(comparison)
+        return [first, *([table] if look.published and (table := published(comparison)).rows else []), *others]
+
+    files, named, sections = dict[str, bytes](), [*map(look.named, plain)], []
+    for number, (typed, shown) in enumerate(zip(plain, named, strict=True), 1):
+        suffix, own = f"-{number}" if number > 1 else "", {"comparison": shown, "galleries": list(galleries(shown))}
+        made = _write_tables(of_one(typed), of_one(shown), look, suffix, files)
+        sections.append(own | {"tables": made, "pictures": _write_figures(charts(shown), suffix, files)})
+    overview: dict[str, Any] = {
+        "tables": _write_tables(list(by_backbone(plain)), list(by_backbone(named)), look, "", files),
+        "pictures": _write_figures(by_answers(named), "", files),
+        "further": _write_tables(further, further, look, "", files),
+    }
     pages = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    pages.filters |= {"cell_text": cell_text, "base64": lambda data: base64.b64encode(data).decode()}
+    pages.filters |= {
+        "cell_text": cell_text,
+        "alignments": alignments,
+        "base64": lambda data: base64.b64encode(data).decode(),
+    }
+    pages.tests["best"] = lambda cell: isinstance(cell, Best)
     template = pages.from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     files["index.html"] = template.render(sections=sections, overview=overview).encode()
     replace_report(out, files)
-    shown = (table for part in (overview, *sections) for table in part["tables"] if table.name in _PRINTED)
-    return "\n".join(map(to_markdown, shown))
+    every = [table for part in (overview, *sections) for table in part["tables"] if table.name.startswith(_PRINTED)]
+    return "\n".join(map(to_markdown, [*overview["further"], *every]))
 
 
 def _check_scorers(runs: Sequence[Entry]) -> None:
@@ -66,13 +79,23 @@ def _check_scorers(runs: Sequence[Entry]) -> None:
         logger.warning("%s.", problem)
 
 
-def _write(made: Sequence[Table], drawn: Iterable[Chart], suffix: str, files: dict[str, bytes]) -> dict[str, Any]:
-    """Adds the tables and figures to `files`, and returns them as the page needs them."""
-    for index, table in enumerate(made):
-        name = f"tables/{table.name}{suffix}"
-        name += f".{index}" if f"{name}.md" in files else ""
-        files[f"{name}.md"], files[f"{name}.tex"] = to_markdown(table).encode(), to_latex(table).encode()
-        files[f"{name}.csv"] = to_csv(table).encode("utf-8-sig")  # the mark is for Excel
+def _write_tables(
+    typed: Sequence[Table], named: Sequence[Table], look: Look, suffix: str, files: dict[str, bytes]
+) -> list[Table]:
+    """Adds them to `files`, and returns them as they are shown. Programs read the CSV, so it has every column, and the
+    methods' names as they are typed."""
+    shown = []
+    for index, (plain, table) in enumerate(zip(typed, map(look.dressed, named), strict=True)):
+        table.name += suffix + f".{index}" * (f"tables/{table.name}{suffix}.md" in files)
+        files[f"tables/{table.name}.md"] = to_markdown(table).encode()
+        files[f"tables/{table.name}.tex"] = to_latex(table).encode()
+        files[f"tables/{table.name}.csv"] = to_csv(plain).encode("utf-8-sig")  # the mark is for Excel
+        shown.append(table)
+    return shown
+
+
+def _write_figures(drawn: Iterable[Chart], suffix: str, files: dict[str, bytes]) -> list[tuple[str, str, bytes]]:
+    """Adds them to `files`, and returns each one's name, caption and picture."""
     pictures: list[tuple[str, str, bytes]] = []
     with plots.style():
         for chart in drawn:
@@ -81,5 +104,6 @@ def _write(made: Sequence[Table], drawn: Iterable[Chart], suffix: str, files: di
                 name += f".{len(pictures)}"
             for format in ("png", "pdf"):
                 files[f"figures/{name}.{format}"] = plots.encode(chart.figure, format)
+                chart.figure.set_layout_engine("none")  # it has been laid out, which takes longer than drawing it
             pictures.append((name, chart.caption, files[f"figures/{name}.png"]))
-    return {"tables": made, "pictures": pictures}
+    return pictures

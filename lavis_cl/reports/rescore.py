@@ -40,12 +40,8 @@ def rescore(run: StoredRun, scorer: str, out: Path) -> Results:
         records = [Record(p.id, p.image, p.question, tuple(p.references), task) for p in lines]
         for misfit in misfits(records, scorer, styles[task]["prefix"] if styles else ""):
             logger.warning("In task '%s', %s.", task, misfit)
-    copy.claim()
-    checksums = {stage: copy.write_predictions(stage, predictions) for stage, predictions in stages.items()}
-    results = results.model_copy(update=dict(results.tally(stages)) | {"stages_sha256": checksums})
-    copy.copy_thumbnails(run)
+    results = copy.write_copy(results, stages, run)
     for evaluation in run.evaluations():  # the report takes experts from these
         if evaluation.results.benchmark == original.benchmark:
             rescore(evaluation, scorer, out / evaluation.path.relative_to(run.path))
-    copy.write_results(results)
     return results

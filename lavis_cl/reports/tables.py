@@ -9,12 +9,16 @@ from typing import Any
 from lavis_cl.metrics.predictions import error_of_mean, scores_by_id, standard_error
 from lavis_cl.metrics.tally import GENERAL
 from lavis_cl.reports.comparison import Comparison, Entry, Variant, grouped
-from lavis_cl.reports.markup import Cell, Spread, Table
+from lavis_cl.reports.markup import Cell, Ranking, Spread, Table
 from lavis_cl.reports.paired import paired
 from lavis_cl.storage.results import Results
 
-_METRICS = {"ap": "AP", "af": "AF", "faa": "FAA", "caa": "CAA", "ffm": "FFM", "bwt": "BWT", "gain": "Gain"}
-_INSTRUCTION_METRICS = {"mft": "MFT", "mfn": "MFN", "maa": "MAA", "bwt": "BWT", "gain": "Gain"}
+_METRICS = ("AP", "AF", "FAA", "CAA", "FFM", "BWT", "Gain", "MFT", "MFN", "MAA", "FWT")
+_USUAL_METRICS = {  # by benchmark, as its own papers have them
+    **dict.fromkeys(("uco_vqa", "uco_gqa"), ("FAA", "CAA", "FFM")),
+    **dict.fromkeys(("coin", "ucit", "mllm_dcl"), ("MFT", "MFN", "MAA", "BWT")),
+}
+_SPLITS = {"train": "training", "val": "validation", "test": "test"}
 ZERO_SHOT = "zero-shot"
 
 
@@ -23,12 +27,14 @@ def tables(comparison: Comparison) -> list[Table]:
     return [table for make in (*makers, _parameters, _kept) if (table := make(comparison)).rows]
 
 
-def _metrics(comparison: Comparison) -> dict[str, str]:
-    """By the names that the benchmark's own papers use."""
-    names = (
-        _INSTRUCTION_METRICS if comparison.runs[0].results.benchmark.name in ("coin", "ucit", "mllm_dcl") else _METRICS
+def _ranking(comparison: Comparison, further: int = 0) -> Ranking:
+    """For the rows of `_scores`. So many `further` columns after those are metrics too."""
+    usual = (*_USUAL_METRICS.get(comparison.runs[0].results.benchmark.name, ("AP", "AF", "BWT")), "FWT")
+    start = len(comparison.tasks) + 1
+    others = [n for n, name in enumerate(_METRICS, start) if name not in usual]
+    return Ranking(
+        range(1, start), range(start, start + len(_METRICS) + further), [n + 1 for n in comparison.rivals], others
     )
-    return names | ({"fwt": "FWT"} if any("fwt" in run.results.metrics for run in comparison.runs) else {})
 
 
 def per_task(tasks: Sequence[str], rows: Sequence[Mapping[str, float]]) -> list[Cell]:
@@ -39,7 +45,7 @@ def per_task(tasks: Sequence[str], rows: Sequence[Mapping[str, float]]) -> list[
 
 def _scores(comparison: Comparison, of: Callable[[Results], Any]) -> list[list[Cell]]:
     """The zero-shot row and one for each variant. `of` gives a run's `zero_shot`, `matrix` and `metrics`."""
-    tasks, first, keys = comparison.tasks, comparison.runs[0], _metrics(comparison)
+    tasks, first, keys = comparison.tasks, comparison.runs[0], [*map(str.lower, _METRICS)]
     *bare, mean = per_task(tasks, [first.by_task(of(first.results).zero_shot)])
     rows: list[list[Cell]] = [[ZERO_SHOT, *bare, *(mean if key in ("ap", "faa", "mfn") else None for key in keys)]]
     for variant in comparison.variants:
@@ -53,9 +59,13 @@ def _main(comparison: Comparison) -> Table:
     bare, *rows = _scores(comparison, lambda results: results)
     for row, variant in zip(rows, comparison.variants, strict=True):
         row += [Spread.of(run.results.router_accuracy for run in variant.runs), len(variant.runs)]
-    caption = " ".join([f"Accuracy in percent after the last task.{comparison.spread_note}", *comparison.notes])
-    header = ["Method", *comparison.tasks, *_metrics(comparison).values(), "Routing", "Runs"]
-    return Table("main", comparison.title, caption, header, [[*bare, None, None], *rows])
+    results = comparison.runs[0].results
+    scored = (
+        f"Accuracy (%) on the {_SPLITS[results.split]} questions after the last task, by the scorer {results.scorer}."
+    )
+    caption = " ".join([scored + comparison.spread_note, *comparison.notes])
+    header, rows = ["Method", *comparison.tasks, *_METRICS, "Routing", "Runs"], [[*bare, None, None], *rows]
+    return Table("main", comparison.title, caption, header, rows, comparison.remarks, _ranking(comparison, further=1))
 
 
 def _corrected(comparison: Comparison) -> Table:
@@ -65,8 +75,10 @@ def _corrected(comparison: Comparison) -> Table:
     changes = ", ".join(f"{name} on {task}" for task, name in scorers.items())
     caption = f"The same answers, with our scorers in place of the official ones that have a defect: {changes}."
     rows = _scores(comparison, lambda one: one.corrected) if differs else []
-    header = ["Method", *comparison.tasks, *_metrics(comparison).values()]
-    return Table("corrected", "With corrected scorers", caption + comparison.spread_note, header, rows)
+    header = ["Method", *comparison.tasks, *_METRICS]
+    return Table(
+        "corrected", "With corrected scorers", caption + comparison.spread_note, header, rows, (), _ranking(comparison)
+    )
 
 
 def _general(comparison: Comparison) -> Table:

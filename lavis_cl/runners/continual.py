@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -25,9 +26,10 @@ from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import ByGroup, by_object_group
 from lavis_cl.runners.task_data import CurrentTask
 from lavis_cl.runners.training import Training
+from lavis_cl.runners.validation import Validation
 from lavis_cl.seeds import seed_everything, short_hash, stable_hash
 from lavis_cl.storage.checkpoint import Checkpoint
-from lavis_cl.storage.curves import Curves
+from lavis_cl.storage.curves import Curves, TensorBoard, Tracker, WeightsAndBiases
 from lavis_cl.storage.journal import Journal
 from lavis_cl.storage.results import Results, TrainingLog
 from lavis_cl.storage.run_folder import RunFolder
@@ -79,7 +81,7 @@ class ContinualRunner:
             if self.experiment.base and not self.model.method.tasks:
                 self.model.restore(self.experiment.base)
             steps = sum(log.steps for log in self._logs) + self._snapshots().steps
-            with closing(Curves(self.folder.path / "tensorboard" if self.run.tensorboard else None, steps)) as curves:
+            with closing(self._curves(steps)) as curves:
                 for index in range(len(results.matrix), len(self.task_sets)):
                     if len(self._logs) == index:  # else it was saved, and only its scores are missing
                         self._learn(self.task_sets[index], curves)
@@ -153,6 +155,14 @@ class ContinualRunner:
     def _total(self) -> int:
         return len(self.earlier) + len(self.tasks)
 
+    def _curves(self, steps: int) -> Curves:
+        folder, trackers = self.folder.path, dict[str, Callable[[], Tracker]]()
+        if self.run.tensorboard:
+            trackers["TensorBoard"] = partial(TensorBoard, folder / "tensorboard", steps)
+        if self.run.wandb:
+            trackers["Weights & Biases"] = partial(WeightsAndBiases, folder, self.run.wandb, self.experiment.sections())
+        return Curves(trackers, steps)
+
     def _snapshots(self) -> Snapshots:
         folder = self.folder.progress(self._next_task)
         return Snapshots(folder, self.model, self.run, self._provenance.run_id, self.on_snapshot)
@@ -197,9 +207,9 @@ class ContinualRunner:
         groups: ByGroup = {None: records}
         if self.benchmark.info.object_groups and len(tasks) == 1:  # what mixes tasks mixes their groups too
             groups = by_object_group(records, current.records, stable_hash(self.run.seed, "groups", index))
-        trained = Training(
-            self.model, current, self.sources["train"], self.run.for_tasks(tasks), curves, snapshots
-        ).run(groups)
+        validation = Validation(self.model, self.experiment.builder, self.benchmark, self.sources["eval"], tasks)
+        run = self.run.for_tasks(tasks)
+        trained = Training(self.model, current, self.sources["train"], run, curves, snapshots, validation).run(groups)
         with error_context(f"finishing task '{name}'"):
             seed_everything(self.run.seed, "end", index)
             report = self._finish(current)
@@ -226,6 +236,10 @@ class ContinualRunner:
             " ".join(f"{loss:.3f}" for loss in log.epoch_losses),
             ", ".join(f"{term} {value:.3g}" for term, value in log.loss_terms.items()),
         )
+        if log.kept_step:
+            logger.info(
+                "Kept step %d, with a validation accuracy of %.2f.", log.kept_step, dict(log.validation)[log.kept_step]
+            )
         self.on_task_learned()
 
     def _check_texts(self, records: Sequence[Record]) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from lavis_cl.runners.process_group import process_group
 from lavis_cl.seeds import seed_everything
 from lavis_cl.storage.results import Checksums, EarlierRun, Results
 from lavis_cl.storage.run_folder import RunFolder
+from lavis_cl.storage.stored_run import StoredRun
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +40,13 @@ def evaluate(
         _runner(experiment, benchmark or evaluation_data(experiment), model) as runner,
     ):
         return runner.evaluate()
+
+
+def evaluation(experiment: Experiment) -> StoredRun:
+    """`evaluate`, for a caller that needs the predictions too."""
+    with process_group(experiment.device), _runner(experiment, evaluation_data(experiment), None) as runner:
+        runner.evaluate()
+        return runner.folder
 
 
 def training_data(experiment: Experiment) -> Benchmark:

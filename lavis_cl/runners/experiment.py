@@ -77,6 +77,7 @@ class Experiment:
         self.output_dir = user_path(self.run.output_dir)
         self.model = parse_model(as_dict(merged.model))
         self.builder = self._open_builder(BUILDERS[name], merged.datasets[name])
+        self.builder.validates = bool(self.run.validate_steps) and not self.checkpoint
         if self.model.backbone_class.reads_regions != (self.builder.regions is not None):
             key = "region_files" if hasattr(self.builder.settings, "region_files") else "regions"
             reads = "region features, so set" if self.builder.regions is None else "pixels, so leave out"

@@ -1,10 +1,13 @@
 """Refuses to train where the output folder, or the run to continue from, does not fit the experiment."""
 
+import importlib
+
 from lavis_cl.config.settings import differences
 from lavis_cl.config.user_code import file_sha256
 from lavis_cl.datasets.base import Benchmark
 from lavis_cl.datasets.records import CHOICES, LINE_BREAKS, SEVERAL_TURNS, WITHOUT_IMAGE
 from lavis_cl.errors import UserError, unknown
+from lavis_cl.extras import needing
 from lavis_cl.methods.base import Method
 from lavis_cl.metrics import captions
 from lavis_cl.metrics.scorers import CAPTIONS
@@ -29,6 +32,9 @@ def check_training(experiment: Experiment) -> None:
     if experiment.run.lr_sched not in SCHEDULERS:
         error = unknown("run.lr_sched", experiment.run.lr_sched, SCHEDULERS)
         raise error if HAS_LAVIS else needs_lavis(f"{error}; any other scheduler")
+    if experiment.run.wandb:
+        with needing("wandb", "run.wandb"):
+            importlib.import_module("wandb")
     known = [*experiment.builder.all_tasks(), *(experiment.base.tasks if experiment.base else ())]
     for task in experiment.run.task_epochs.keys() - set(known):
         raise unknown("task in run.task_epochs", task, known)
@@ -45,6 +51,12 @@ def check_training(experiment: Experiment) -> None:
     for path in folder.path.glob("checkpoints/task_[0-9][0-9]"):
         if all(path.name > other.name for other in saved) and (path.is_file() or any(path.iterdir())):
             raise UserError(f"{path} is no checkpoint, and is in the way of one; move it away")
+
+
+def is_stale(experiment: Experiment) -> bool:
+    """Whether its folder holds a run of another version of the method's file."""
+    stored = StoredRun(experiment.output_dir).read_results()
+    return stored is not None and stored.method_file_sha256 != file_sha256(experiment.model.method_class)
 
 
 def check_data(experiment: Experiment, benchmark: Benchmark) -> None:
@@ -73,13 +85,13 @@ def check_records(experiment: Experiment, info: BenchmarkInfo) -> None:
 
 def _check_resumable(experiment: Experiment, stored: Results) -> None:
     path = experiment.output_dir
-    if stored.rescored_from or stored.checkpoint:
+    if stored.rescored_from or stored.joined_from or stored.checkpoint:
         raise UserError(f"{path} holds the scores of another run; choose another run.output_dir")
     take_smaller_batches(experiment, stored)
     if changed := experiment.changes_since(stored.config):
         listed = "; ".join(f"{key} {text}" for key, text in changed.items())
         raise UserError(f"{path} holds a run with other settings ({listed}); {_ADVICE}")
-    if stored.method_file_sha256 != file_sha256(experiment.model.method_class):
+    if is_stale(experiment):
         raise UserError(f"{path} holds a run of another version of model.method_file; {_ADVICE}")
     lineage = experiment.base.lineage if experiment.base else []
     if [run.sha256 for run in stored.continued_from] != [run.sha256 for run in lineage]:

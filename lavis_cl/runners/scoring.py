@@ -13,7 +13,7 @@ from lavis_cl.datasets.inputs import thumbnail
 from lavis_cl.datasets.records import NO_IMAGE, ImageFile, Record
 from lavis_cl.datasets.shards import ShardSet, StoredImage
 from lavis_cl.methods.base import Batch
-from lavis_cl.methods.experts import Experts, Route, as_experts, promises_final_experts
+from lavis_cl.methods.experts import Route, answers_by_expert, as_experts, promises_final_experts
 from lavis_cl.metrics import tally
 from lavis_cl.metrics.predictions import Prediction, by_task
 from lavis_cl.metrics.scorers import CAPTIONS
@@ -122,7 +122,7 @@ class Scoring:
             self._predict(tally.future_after(len(tasks)), {n: s for n, s in self._shards.items() if n not in tasks})
         if len(tasks) == len(self._shards):
             method = self._model.method
-            if method.has_experts and type(as_experts(method)).answer_as is not Experts.answer_as:
+            if method.has_experts and answers_by_expert(method):
                 self._predict_with_true_tasks()
             self._predict(tally.COMPOSITIONAL, self._compositional)
             if self._run.shuffled_control:

@@ -19,6 +19,7 @@ from lavis_cl.config.run import RunSettings
 from lavis_cl.errors import UserError
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import barrier, gather, get_rank, get_world_size, is_first_process
+from lavis_cl.runners.validation import BEST
 from lavis_cl.storage.files import check_guards
 from lavis_cl.storage.snapshot import Position, Snapshot, SnapshotMetadata
 
@@ -55,6 +56,7 @@ class Snapshots:
         self._saved_at = time.monotonic()
         self._latest: Path | None = gather(max(Snapshot.folders(folder), default=None))[0]
         self._optimizer_state: dict[int, dict[str, torch.Tensor]] = defaultdict(dict)
+        self.best: dict[str, Any] = {}  # the model at its best step so far, where that is to be kept
         self._random_states: list[dict[str, Any]] = []
 
     @property
@@ -71,7 +73,7 @@ class Snapshots:
     def save(self, position: Position, optimizer: torch.optim.Optimizer) -> None:
         states = gather(_random_state(self._model.device))
         if is_first_process():
-            state = {f"method/{key}": value for key, value in self._model.method.export_state().items()}
+            state = {f"method/{key}": value for key, value in self._model.method.export_state().items()} | self.best
             for index, moments in optimizer.state_dict()["state"].items():
                 state |= {f"optimizer/{index}/{key}": tensor for key, tensor in moments.items()}
             metadata = SnapshotMetadata(
@@ -103,6 +105,7 @@ class Snapshots:
         for key in [key for key in state if key.startswith("optimizer/")]:
             _, index, name = key.split("/")
             self._optimizer_state[int(index)][name] = state.pop(key)
+        self.best = {key: state.pop(key) for key in list(state) if key.startswith(BEST)}
         self._model.method.restore_state({key.removeprefix("method/"): value for key, value in state.items()})
         self._random_states = snapshot.metadata.random
         logger.info("Resuming after step %d.", position.steps)

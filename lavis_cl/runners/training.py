@@ -3,6 +3,7 @@
 import hashlib
 import math
 import signal
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from typing import Any
@@ -25,10 +26,13 @@ from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import ByGroup, plan_epoch
 from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.task_data import CurrentTask
+from lavis_cl.runners.validation import Validation, copy_of, go_back
 from lavis_cl.seeds import seed_everything, seeded, stable_hash
 from lavis_cl.storage.curves import Curves
 from lavis_cl.storage.results import TrainingLog
 from lavis_cl.storage.snapshot import Position
+
+CURVE_POINTS = 40  # of a task's loss, at most
 
 
 class Training:
@@ -42,9 +46,10 @@ class Training:
         run: RunSettings,
         curves: Curves,
         snapshots: Snapshots,
+        validation: Validation,
     ) -> None:
         self._model, self._task, self._source, self._run = model, task, source, run
-        self._curves, self._snapshots = curves, snapshots
+        self._curves, self._snapshots, self._validation = curves, snapshots, validation
 
     def run(self, groups: ByGroup) -> TrainingLog:
         """Returns the figures that training itself knows."""
@@ -53,6 +58,8 @@ class Training:
         epochs = [math.ceil(len(part) / at.step_size) for part in groups.values() for _ in range(self._run.max_epoch)]
         self._epoch_steps, self._steps = epochs, sum(epochs)
         at.epoch_totals = at.epoch_totals or [0.0] * len(epochs)
+        if not at.steps:  # a snapshot of an earlier release has no curve
+            at.loss_totals = [0.0] * min(CURVE_POINTS, self._steps)
         self._model.train()
         with error_context(f"task '{self._task.name}', choosing the batch size"):
             fit_batch_size(self._model, self._task, self._source.sizes, [r for part in groups.values() for r in part])
@@ -60,6 +67,9 @@ class Training:
         with self._bar, deferring_signals() as self._stop:
             done = [self._train_group(index, group, records) for index, (group, records) in enumerate(groups.items())]
         self._model.eval()
+        if self._run.keep_best_step:
+            go_back(self._model, self._snapshots.best)
+        stretches = Counter(map(self._stretch, range(self._steps)))
         parameters, warmups = zip(*done, strict=True)
         return TrainingLog(
             task=self._task.name,
@@ -70,9 +80,28 @@ class Training:
             world_size=get_world_size(),
             batch_size=self._source.sizes[TRAIN],
             epoch_losses=[total / steps for total, steps in zip(at.epoch_totals, epochs, strict=True)],
+            loss_curve=[float(f"{total / stretches[n]:.4g}") for n, total in enumerate(at.loss_totals)],
+            validation=at.validation,
+            kept_step=self._best_step if self._run.keep_best_step else 0,
             loss_terms={name: total / self._steps for name, total in at.term_totals.items()},
             object_groups=[group for group in groups if group is not None],
         )
+
+    def _stretch(self, step: int) -> int:
+        """The point of the loss curve that a step, counted from 0, belongs to."""
+        return step * len(self._at.loss_totals) // self._steps
+
+    @property
+    def _best_step(self) -> int:
+        """The latest among equals."""
+        return max(self._at.validation, key=lambda point: point[::-1])[0]
+
+    def _validate(self) -> None:
+        at = self._at
+        at.validation.append((at.steps, score := self._validation.score()))
+        self._curves.record({"validation/accuracy": score})
+        if self._run.keep_best_step and self._best_step == at.steps:
+            self._snapshots.best = copy_of(self._model)
 
     def _train_group(self, index: int, group: int | None, records: Sequence[Record]) -> tuple[int, int]:
         """What is left of its epochs, with a new optimiser, schedule and DDP wrapper.
@@ -130,9 +159,13 @@ class Training:
             _add(means, theirs, 1 / len(shares))
         at.epoch_totals[epoch] += sum(means.values())
         _add(at.term_totals, means)
+        if at.loss_totals:
+            at.loss_totals[self._stretch(at.steps - 1)] += sum(means.values())
         self._curves.after_step(means, optimizer.param_groups[0]["lr"])
         self._bar.set_postfix(loss=f"{sum(means.values()):.3f}", refresh=False)
         self._bar.update()
+        if self._run.validate_steps and (at.steps % self._run.validate_steps == 0 or at.steps == self._steps):
+            self._validate()
         if any(dues) or any(signals) or at.steps == self._steps:  # `end_task` can take long
             self._snapshots.save(at, optimizer)
         if number := max(signals):

@@ -1,57 +1,101 @@
-"""Training curves for TensorBoard."""
+"""Training curves, for TensorBoard and for Weights & Biases. A tracker that fails never stops a run."""
 
 import logging
 import os
 import time
-from collections.abc import Mapping
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from lavis_cl.ranks import is_first_process
-from lavis_cl.storage.files import check_guards
+from lavis_cl.storage.files import check_guards, write_bytes
 
+WAIT_SECONDS = 30  # for a login or a server
 logger = logging.getLogger(__name__)
 
 
+class Tracker(Protocol):
+    def record(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class TensorBoard:
+    """PyTorch's `SummaryWriter` writes from a thread, which a full disk kills, and then waits for it for ever."""
+
+    def __init__(self, folder: Path, steps_done: int) -> None:
+        check_guards(folder)
+        folder.mkdir(exist_ok=True)
+        self._file = (folder / f"events.out.tfevents.{time.time_ns()}.{os.getpid()}").open("xb", buffering=0)
+        self._write(file_version="brain.Event:2")
+        # Hides what an interrupted run logged of the steps that are now taken again.
+        self._write(step=steps_done + 1, session_log={"status": SessionLog.START})
+
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        self._write(step=step, summary={"value": [{"tag": tag, "simple_value": v} for tag, v in values.items()]})
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, **fields: Any) -> None:
+        RecordWriter(self._file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+class WeightsAndBiases:
+    """The run's folder keeps its id there, so that a resumed run goes on with the same curves."""
+
+    def __init__(self, folder: Path, project: str, config: dict[str, Any]) -> None:
+        import wandb
+
+        if not (file := folder / "wandb/id").exists():
+            write_bytes(file, uuid.uuid4().hex.encode())
+        settings = wandb.Settings(init_timeout=WAIT_SECONDS, login_timeout=WAIT_SECONDS, console="off", quiet=True)
+        named = {"project": project, "id": file.read_text("ascii"), "name": "/".join(folder.absolute().parts[-2:])}
+        self._run = wandb.init(**named, dir=folder, config=config, resume="allow", settings=settings)
+        self._run.define_metric("*", step_metric="step")  # its own counter could not go back to a snapshot's step
+
+    def record(self, step: int, values: Mapping[str, float]) -> None:
+        self._run.log({**values, "step": step})
+
+    def close(self) -> None:
+        self._run.finish()
+
+
 class Curves:
-    """Steps count on across tasks. Without a folder, and on other ranks than the first, nothing is written.
+    """Steps count on across tasks. Only the first rank writes."""
 
-    PyTorch's `SummaryWriter` writes from a thread, which a full disk kills, and then waits for that thread for ever.
-    """
-
-    def __init__(self, folder: Path | None, steps_done: int) -> None:
+    def __init__(self, trackers: Mapping[str, Callable[[], Tracker]], steps_done: int) -> None:
         self._step = steps_done
-        self._file = None
-        if folder and is_first_process():
-            check_guards(folder)
-            folder.mkdir(exist_ok=True)
-            name = f"events.out.tfevents.{time.time_ns()}.{os.getpid()}"
-            self._file = (folder / name).open("xb", buffering=0)
-            self._write(file_version="brain.Event:2")
-            # Hides what an interrupted run logged of the steps that are now taken again.
-            self._write(step=steps_done + 1, session_log={"status": SessionLog.START})
+        self._trackers: dict[str, Tracker] = {}
+        for name, start in trackers.items() if is_first_process() else ():
+            with self._surviving(name):
+                self._trackers[name] = start()
 
     def after_step(self, terms: Mapping[str, float], learning_rate: float) -> None:
         self._step += 1
-        self.record({"train/loss": sum(terms.values()), "train/learning_rate": learning_rate})
-        self.record({f"loss_terms/{name}": value for name, value in terms.items()})
+        each = {f"loss_terms/{name}": value for name, value in terms.items()}
+        self.record({"train/loss": sum(terms.values()), "train/learning_rate": learning_rate} | each)
 
     def record(self, values: Mapping[str, float]) -> None:
-        scalars = [{"tag": tag, "simple_value": value} for tag, value in values.items()]
-        self._write(step=self._step, summary={"value": scalars})
+        for name, tracker in list(self._trackers.items()):
+            with self._surviving(name):
+                tracker.record(self._step, values)
 
     def close(self) -> None:
-        if self._file:
-            self._file.close()
-        self._file = None
+        for name in list(self._trackers):
+            with self._surviving(name):
+                self._trackers.pop(name).close()
 
-    def _write(self, **fields: Any) -> None:
-        if self._file:
-            try:
-                RecordWriter(self._file).write(Event(wall_time=time.time(), **fields).SerializeToString())
-            except OSError as error:
-                logger.warning("The curves end here, as %s cannot be written: %s", self._file.name, error.strerror)
-                self.close()
+    @contextmanager
+    def _surviving(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.warning("The curves end here for %s, and the run goes on: %s", name, error)
+            with suppress(Exception):
+                self._trackers.pop(name).close()

@@ -27,6 +27,8 @@ UNSTATED = [
     ("model.pad_to_square", False),
     ("model.chat_template", "own"),
     ("model.max_conversation_tokens", 2048),
+    ("run.validate_steps", None),
+    ("run.keep_best_step", False),
     ("run.adam_epsilon", 1e-8),
     ("run.score_future", False),
 ]

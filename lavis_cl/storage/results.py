@@ -77,6 +77,9 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
     peak_gpu_gb: Annotated[float, _IF_ANY] = 0.0  # of the first rank, so far
     object_groups: list[int] = []
     epoch_losses: list[float] = []
+    loss_curve: Annotated[list[float], _IF_ANY] = []  # the means of equal stretches of the steps
+    validation: Annotated[list[tuple[int, float]], _IF_ANY] = []  # steps and scores
+    kept_step: Annotated[int, _IF_ANY] = 0
     loss_terms: dict[str, float] = {}
     trainable_parameters: int = 0
     router_parameters: int = 0
@@ -180,6 +183,8 @@ class Provenance(_Conditions, frozen=True):
     trained: Annotated[TrainingRecord | None, _IF_ANY] = None
     # Of a rescored copy
     rescored_from: Annotated[str | None, _IF_ANY] = None
+    # Of the sequence that `learn` puts together. Its first row may hold several tasks.
+    joined_from: Annotated[str | None, _IF_ANY] = None
 
     def scorer_of(self, task: str) -> str:
         return self.benchmark.task_scorers.get(task, self.scorer)
@@ -190,7 +195,7 @@ class Provenance(_Conditions, frozen=True):
         return scored(predictions, self.scorer_of)
 
     def tally(self, stages: Mapping[str, Sequence[Prediction]]) -> Scores:
-        scores = tally(stages, self.tasks, self.benchmark.novel_composition)
+        scores = tally(stages, self.tasks, self.benchmark.novel_composition, bool(self.joined_from))
         mended = {task: CORRECTED[name] for task in self.tasks if (name := self.scorer_of(task)) in CORRECTED}
         if not mended:
             return scores
@@ -200,7 +205,9 @@ class Provenance(_Conditions, frozen=True):
             for stage, lines in stages.items()
             if stage == ZERO_SHOT or is_row(stage)
         }
-        figures = tally(again, self.tasks).model_dump(include={"zero_shot", "matrix", "metrics"})
+        figures = tally(again, self.tasks, is_joined=bool(self.joined_from)).model_dump(
+            include={"zero_shot", "matrix", "metrics"}
+        )
         return scores.model_copy(update={"corrected": CorrectedScores(scorers=mended, **figures)})
 
     def record(self, training: Sequence[TrainingLog]) -> TrainingRecord:

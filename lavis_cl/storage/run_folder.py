@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -72,6 +73,13 @@ class RunFolder(StoredRun):
                 logging.getLogger("lavis_cl").addHandler(handler)
                 stack.callback(logging.getLogger("lavis_cl").removeHandler, handler)
             yield
+
+    def move_to(self, place: Path) -> Path:
+        """With a number after the name, so that nothing is replaced. Returns where the folder now is."""
+        free = next(path for n in count(1) if not (path := place.with_name(f"{place.name}.{n}")).exists())
+        place.parent.mkdir(parents=True, exist_ok=True)
+        with self.held():
+            return self.path.rename(free)
 
     def read_batch_sizes(self, run_id: str | None) -> dict[str, int]:
         """Those that this run last used."""

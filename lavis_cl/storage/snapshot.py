@@ -16,6 +16,8 @@ class Position:
     steps: int = 0
     epoch_totals: list[float] = field(default_factory=list)  # of the loss
     term_totals: dict[str, float] = field(default_factory=dict)
+    loss_totals: list[float] = field(default_factory=list)  # of each stretch of the loss curve
+    validation: list[tuple[int, float]] = field(default_factory=list)  # steps and scores
 
 
 class SnapshotMetadata(StateMetadata, frozen=True):

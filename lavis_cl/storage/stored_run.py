@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -120,9 +120,16 @@ class StoredRun:
             write_bytes(self.path / name, make_jpeg())
         return name
 
-    def copy_thumbnails(self, source: "StoredRun") -> None:
+    def write_copy(self, results: Results, stages: Mapping[str, Sequence[Prediction]], source: "StoredRun") -> Results:
+        """Results that are made from another run's, with the figures of these stages."""
+        self.claim()
+        checksums = {stage: self.write_predictions(stage, predictions) for stage, predictions in stages.items()}
         for path in source.path.glob("thumbnails/*.jpg"):
             self.write_thumbnail(path.stem, path.read_bytes)
+        self.write_results(
+            results := results.model_copy(update=dict(results.tally(stages)) | {"stages_sha256": checksums})
+        )
+        return results
 
     def evaluations(self: R) -> list[R]:
         """The finished ones."""

@@ -1,0 +1,58 @@
+# For each method, backbone and benchmark: its name in papers, which the report uses, and a line for `lavis-cl list`.
+methods:
+  dual_moe: [Dual-MoE, A pair of experts for each task; one answers and one writes questions]
+  dual_moe_plus: [Dual-MoE+, dual_moe with a router that cannot forget]
+  open_moe: [Open-MoE, An expert for each task; its router sees the image and can leave a question to the bare model]
+  vanilla: [Fine-tuning, One adapter learns each task in turn; nothing guards the earlier ones]
+  joint: [Joint, One adapter learns all tasks at once]
+  ewc: [EWC, Holds the weights that mattered to earlier tasks]
+  mas: [MAS, Holds the weights that moved the output most]
+  lwf: [LwF, Distils the previous model on the new task's questions]
+  er: [ER, Replays stored samples]
+  der: [DER, Replays stored samples with their old logits]
+  derpp: [DER++, der with the samples' answers too]
+  cls_er: [CLS-ER, Replay with a fast and a slow average of the weights]
+  vs: [VS, Replay that keeps features close to the old ones]
+  vqacl: [VQACL, Replay with prototypes of questions and objects]
+  gab: [GaB, Replays questions and answers that it generates]
+  zaf: [ZAF, Keeps its answers on unlabelled outside data stable]
+  madq: [MaDQ, Asks old questions of new images and learns to match the two]
+  madq_star: [MaDQ*, madq without the matching]
+  layered_lora: [Layered-LoRA, Sums an adapter for each task]
+  moe_adapters: [MoE-Adapters, Bottleneck experts with one shared router]
+  cl_moe: [CL-MoE, Shared LoRA experts that are merged after each task]
+  o_lora: [O-LoRA, Sums adapters that are kept orthogonal]
+  moe_lora: [MoELoRA, Shared LoRA experts that a gate mixes for each token]
+  hide: [HiDe-LLaVA, Routes in the last block and merges the adapters in the others]
+  disco: [DISCO, Weights each task's adapter by the question's text]
+  reg_lora: [RegLoRA, Keeps new adapters away from the entries that old ones changed most]
+
+backbones:  # the third entry is the stack that it needs
+  blip2_t5_cl: [BLIP-2 (T5), BLIP-2 with Flan-T5, both]
+  blip2_opt_cl: [BLIP-2 (OPT), BLIP-2 with OPT, both]
+  blip_vqa_cl: [BLIP, BLIP with its answer decoder, LAVIS]
+  vl_t5_cl: [VL-T5, T5 on a detector's region features, both]
+  hf_vlm_cl: [A Hugging Face model, "LLaVA, Qwen-VL, SmolVLM and others of transformers", current]
+
+model_types:  # where they say more than their backbone's name
+  blip2_t5_cl/tiny: Tiny BLIP-2
+  blip2_t5_cl/pretrain_flant5xl: BLIP-2 (Flan-T5-XL)
+  blip2_t5_cl/hf_flant5xl: BLIP-2 (Flan-T5-XL)
+  blip2_t5_cl/random_flant5xl: BLIP-2 (random weights)
+  blip_vqa_cl/vqav2: BLIP (tuned on VQA v2)
+  vl_t5_cl/tiny: Tiny VL-T5
+  hf_vlm_cl/smolvlm_256m: SmolVLM-256M
+  hf_vlm_cl/llava_1.5_7b: LLaVA-1.5-7B
+  hf_vlm_cl/llava_1.5_7b_untuned: LLaVA-7B (untuned)
+  hf_vlm_cl/qwen2.5_vl_3b: Qwen2.5-VL-3B
+  hf_vlm_cl/qwen3_vl_2b: Qwen3-VL-2B
+
+benchmarks:
+  custom: [custom tasks, Your own files or Hugging Face data sets]
+  scenes: [synthetic scenes, Five tasks about rendered shapes; it needs no download]
+  vqacl: [VQACL, VQA v2 in ten tasks by question type]
+  uco_vqa: [UCo-VQA (VQA), VQA v2 in eight tasks that can share no answer]
+  uco_gqa: [UCo-VQA (GQA), GQA in seven tasks that can share no answer]
+  coin: [CoIN, Eight data sets as instructions]
+  ucit: [UCIT, Six tasks that LLaVA has not seen; two are captions]
+  mllm_dcl: [MLLM-DCL, Five specialist domains]

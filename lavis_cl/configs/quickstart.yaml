@@ -1,1 +1,0 @@
-../../projects/scenes/blip2_tiny.yaml

@@ -1,0 +1,63 @@
+"""Scores a task's validation questions in the middle of its training, and remembers the best step."""
+
+from copy import deepcopy
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from torch import Tensor
+
+from lavis_cl.datasets.base import Benchmark, ContinualBuilder
+from lavis_cl.methods.experts import answers_by_expert
+from lavis_cl.metrics.predictions import accuracy
+from lavis_cl.metrics.scorers import scored
+from lavis_cl.models.continual import ContinualModel
+from lavis_cl.ranks import from_first_rank
+from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.scoring import predict
+from lavis_cl.seeds import seeded
+
+BEST = "best/"  # starts the keys that a snapshot has of the best step
+
+
+class Validation:
+    def __init__(
+        self,
+        model: ContinualModel,
+        builder: ContinualBuilder,
+        benchmark: Benchmark,
+        source: BatchSource,
+        tasks: list[str],
+    ) -> None:
+        self._model, self._benchmark, self._source, self._tasks = model, benchmark, source, tasks
+        self._scorer_of = partial(builder.scorer_of, split="val")
+
+    def score(self) -> float:
+        """The mean over the tasks being learned. Training goes on as if this had not run."""
+        model, scores = self._model.eval(), []
+        # A router may not know the task before it has ended, so the task's own expert answers.
+        expert = len(model.method.tasks) - 1 if answers_by_expert(model.method) else None
+        with seeded("validation", device=model.device):
+            for task in self._tasks:
+                shards = self._benchmark.splits["val"][task]
+                with model.answering_up_to(self._benchmark.info.answer_tokens.get(task)):
+                    lines = self._source.map(
+                        partial(predict, model, expert=expert), shards.images, shards.records, "validation"
+                    )
+                scores.append(accuracy(from_first_rank(partial(scored, lines, self._scorer_of))))
+        model.train()
+        return fmean(scores)
+
+
+def copy_of(model: ContinualModel) -> dict[str, Any]:
+    """All that it has learned, on the CPU and under the keys of a snapshot."""
+    state = {f"{BEST}state/{key}": value for key, value in model.method.export_state().items()}
+    state |= {f"{BEST}tensors/{key}": tensor for key, tensor in model.learned_tensors().items()}
+    return {key: v.to("cpu", copy=True) if isinstance(v, Tensor) else deepcopy(v) for key, v in state.items()}
+
+
+def go_back(model: ContinualModel, copy: dict[str, Any]) -> None:
+    for key, tensor in model.learned_tensors().items():
+        tensor.copy_(copy[f"{BEST}tensors/{key}"])
+    start = f"{BEST}state/"
+    model.method.restore_state({key.removeprefix(start): v for key, v in copy.items() if key.startswith(start)})
