@@ -28,7 +28,8 @@ LAYERS = [
     ),
     *("datasets", "storage", "config", "metrics"),
 ]
-FILES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+SOURCES = set(PACKAGE.rglob("*.py")) - set(PACKAGE.glob("assets/*/*.py"))  # the starters are users' files
+FILES = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_text("utf-8")) for path in SOURCES}
 
 
 def imports(tree):

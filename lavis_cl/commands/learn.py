@@ -1,5 +1,6 @@
 """`lavis-cl learn`: adds the tasks of a user's file to a finished run, and scores the old tasks before and after."""
 
+import logging
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
@@ -23,6 +24,8 @@ from lavis_cl.storage.stored_run import StoredRun
 
 _CARRIED = ("vis_processor", "unlabelled", "cache_dir")  # from the old run's data section to the new one's
 _FOR_ALL_FILES = ("datasets.custom.encoding=", "datasets.custom.scorer=", "datasets.custom.cache_dir=")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
@@ -90,7 +93,11 @@ def learn(
             scored[len(Checkpoint(folder).tasks) - len(base.tasks)] = [score(test, folder) for test in tests]
         barrier()
         tested = [task for one in before for task in one.results.tasks]
-        if tested and new.test and len(set(tested)) == len(tested) and is_first_process():
+        if tested and not (new.test and len(set(tested)) == len(tested)):
+            logger.warning(
+                "Old and new tasks are reported apart. One sequence needs --test, and one test per old task."
+            )
+        elif tested and is_first_process():
             join(StoredRun(out), StoredRun(base.run_folder), base.metadata.run.training, scored)
         pairs = zip(tests, before, scored[max(scored)], strict=True)
         return results, [(test.name, first.results, last.results) for test, first, last in pairs]

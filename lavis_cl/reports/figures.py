@@ -87,9 +87,7 @@ def _dependency(repeats: _Repeats) -> Iterator[Chart]:
         steps = np.diff([_zero_shot(repeats.runs[0], repeats.tasks), *np.mean(matrices, axis=0)], axis=0)
         rows, columns = Axis("learning", repeats.tasks), Axis("tested on", repeats.tasks)
         figure = plots.heat_map(steps, rows, columns, POINTS, True)
-        caption = (
-            "Each task's accuracy after learning a task, minus that before. The formula is ours; the paper gives none."
-        )
+        caption = "Each task's accuracy after learning a task, minus that before. The formula is our own."
         yield repeats.chart("dependency", caption, figure)
 
 
@@ -156,7 +154,7 @@ def _experts(repeats: _Repeats) -> Iterator[Chart]:
     figure = plots.heat_map(steps, Axis("learning", order), tested, POINTS, True)
     caption = (
         "What learning one task does to each task: an expert's accuracy minus that of the expert before it, or of the "
-        "bare backbone for the first. The formula is ours; the paper gives none."
+        "bare backbone for the first. The formula is our own."
     )
     yield repeats.chart("transfer", caption, figure)
 

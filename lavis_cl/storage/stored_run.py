@@ -22,7 +22,7 @@ _MARK = ".lavis-cl"  # says that the folder was ours before it had results
 _STAGE = r"(compositional_)?(zero_shot|expert_\d\d+)|task_\d\d+|checkpoint|compositional|shuffled_images"
 _STAGE += r"|true_task|(general|future)_\d\d+"
 PHASE = r"zero_shot_[0-9a-f]{8}|(task|scores)_\d\d+"
-_WRITTEN = rf"log\.txt|batch_sizes\.json|\.lock|predictions/({_STAGE})\.jsonl|progress/({PHASE})"
+_WRITTEN = rf"log\.txt|batch_sizes\.json|\.lock|wandb/id|predictions/({_STAGE})\.jsonl|progress/({PHASE})"
 
 
 def _stored(prediction: Prediction) -> dict[str, object]:

@@ -125,3 +125,23 @@ def test_after_disjoint_answers_a_new_task_keeps_its_own_and_may_not_reuse_a_sty
     with patch.object(Backbone, "generate_texts", return_value=["it's red"]):
         replies = [model.ask(image, question) for question in ("Which shape is red?", "What color is the circle?")]
     assert [(reply.expert, reply.answer) for reply in replies] == [("shape", "red"), ("color", "it's red")]
+
+
+def test_with_the_old_tests_the_report_has_the_whole_sequence(finished_run, tmp_path):
+    train(tmp_path / "old", "datasets.scenes.task_order=[count,location]")
+    files = [
+        part
+        for split in ("train", "test")
+        for part in (f"--{split}", write_file(tmp_path / f"{split}/x.csv", split, "shape"))
+    ]
+    assert main(["learn", *map(str, [tmp_path / "old", *files, "--old-benchmark", "--out", tmp_path / "new"])]) == 0
+    joined = results(tmp_path / "new/sequence")
+    assert (
+        joined["tasks"] == ["count", "location", "shape"]
+        and joined["matrix"][:2] == results(finished_run)["matrix"][:2]
+    )
+    (a,), (b, c), (d, e, new) = joined["matrix"]
+    assert [new] == results(tmp_path / "new")["matrix"][0]
+    assert joined["metrics"]["af"] == pytest.approx((max(a, b) - d + c - e) / 2, abs=0.02)
+    assert main(["report", str(tmp_path / "new"), "--out", str(tmp_path / "report")]) == 0
+    assert "count,location,shape,AP,AF" in (tmp_path / "report/tables/main.csv").read_text()

@@ -30,3 +30,8 @@ def test_ffm_is_never_below_zero_or_af(matrix):
     metrics = summarize(matrix, matrix[-1])
     assert metrics["ffm"] >= max(0, metrics["af"]) - 1e-9
     assert metrics["af"] >= -metrics["bwt"] - 1e-9
+
+
+def test_a_sequence_may_begin_with_several_tasks():
+    found = summarize([[50, 40], [45, 41, 70]], [0, 0, 0])
+    assert [found[name] for name in ("af", "ffm", "bwt", "mft")] == pytest.approx([2, 2.5, -2, 160 / 3])

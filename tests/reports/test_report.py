@@ -116,7 +116,7 @@ def test_experts_scored_by_a_later_evaluation_join_their_run(runs, written, tmp_
 def test_every_figure_is_written_twice_and_the_page_needs_no_other_file(written):
     names = {path.stem for path in written.glob("figures/*.png")}
     assert names == {path.stem for path in written.glob("figures/*.pdf")}
-    kinds = "accuracy answer_overlap compositional experts fusion last_expert parameters router sequence transfer"
+    kinds = "accuracy answer_overlap compositional experts fusion last_expert loss parameters router sequence transfer"
     assert {name.split("-")[0] for name in names} == set(kinds.split())
     page = (written / "index.html").read_text("utf-8")
     sources = re.findall(r'(?:src|href)="(.{10})', page)
@@ -142,7 +142,7 @@ def test_heat_maps_show_the_right_numbers(runs):
 def test_long_labels_of_bars_do_not_overlap():
     groups = [f"dual_moe (adapter_placement=language_model, fusion=false, router=ridge, seed={n})" for n in range(8)]
     with plots.style():
-        figure = plots.bars("Size", groups, {"parameters": [Spread(1.0, None)] * 8}, "millions")
+        figure = plots.bars(groups, {"parameters": [Spread(1.0, None)] * 8}, "millions")
         figure.draw_without_rendering()
         boxes = [label.get_window_extent() for label in figure.axes[0].get_yticklabels()]
     assert not any(upper.overlaps(lower) for upper, lower in pairwise(boxes))

@@ -57,7 +57,7 @@ def test_two_ranks_stop_resume_and_report(name, small_vlm, tmp_path):
     assert ("corrected" in stored) == (name != "ucit")
     assert [log["steps"] for log in stored["training"]][:4] == ([2, 6, 2, 4] if name == "mllm_dcl" else [2] * 4)
     assert main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
-    assert "MFT,MFN,MAA,BWT" in (tmp_path / "report/tables/main.csv").read_text()
+    assert "MFT ↑" in (tmp_path / "report/tables/main.md").read_text("utf-8")
 
 
 @pytest.mark.parametrize("method", ["vanilla", "joint", "dual_moe_plus", "der", "open_moe"])

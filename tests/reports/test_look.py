@@ -1,0 +1,49 @@
+"""What a report shows of a table, and under which names."""
+
+import pytest
+
+from lavis_cl.errors import UserError
+from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.look import Look
+from lavis_cl.reports.markup import Best, Spread, to_latex, to_markdown
+from lavis_cl.reports.tables import tables
+from tests.tiny_runs import TASKS, train
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def comparison(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for name in ("vanilla", "er", "joint"):
+        train(folder / name, f"model.method.name={name}", "run.shuffled_control=false")
+    (found,) = compare([Entry.finished(folder / name) for name in ("vanilla", "er", "joint")])
+    return found
+
+
+def main_table(comparison, look):
+    return next(iter(tables(look.named(comparison))))
+
+
+def test_empty_and_repeated_columns_are_left_out_unless_asked_for(comparison):
+    header = Look().dressed(main_table(comparison, Look())).header
+    assert header[:6] == ["Method", *TASKS, "AP ↑", "AF ↓"] and not {"FAA ↑", "Routing ↑", "Runs"} & set(header)
+    look = Look(columns=["faa", "count"])
+    assert look.dressed(main_table(comparison, look)).header == ["Method", "FAA ↑", "count"]
+    with pytest.raises(UserError, match="unknown name in --columns"):
+        Look(columns=["APP"]).dressed(main_table(comparison, look))
+
+
+def test_the_best_in_sequence_is_bold_and_a_label_stays_text(comparison):
+    look = Look(labels={"vanilla": "Ours_1 & co"}, columns=["AP", "AF"])
+    table = main_table(comparison, look)
+    for name, values in {"AP": (40, 50, 90), "AF": (1, 2, 0)}.items():
+        for row, value in zip(table.rows[1:], values, strict=True):
+            row[table.header.index(name)] = Spread(float(value), None)
+    shown = look.dressed(table)
+    bold = {row[0]: [isinstance(cell, Best) for cell in row[1:]] for row in shown.rows[1:]}
+    assert bold == {"Ours_1 & co": [False, True], "ER": [True, False], "Joint": [False, False]}
+    assert r"Ours\_1 \& co" in to_latex(shown) and r"\textbf{50.00}" in to_latex(shown)
+    assert "**50.00**" in to_markdown(shown)
+    with pytest.raises(UserError, match="method in --label"):
+        Look(labels={"vanila": "Ours"}).check_labels([comparison])
