@@ -74,7 +74,7 @@ def _add_compare_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--orders", help="each a published order's name, or a,b,c", **_SEVERAL)
     command.add_argument("--out", required=True, type=user_path, metavar="DIR")
     command.add_argument(
-        "--rerun-stale", action="store_true", help="run again those whose method file has changed, and keep the old"
+        "--rerun-stale", action="store_true", help="run again those whose code you have edited, and keep the old"
     )
 
 

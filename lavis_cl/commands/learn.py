@@ -13,7 +13,7 @@ from lavis_cl.config.settings import literal
 from lavis_cl.datasets.readers.layout import Layout
 from lavis_cl.errors import UserError, error_context
 from lavis_cl.ranks import barrier, is_first_process
-from lavis_cl.reports.sequence import join, whole
+from lavis_cl.reports.sequence import SEQUENCE, join
 from lavis_cl.reports.text import format_change, format_results
 from lavis_cl.runners import driver
 from lavis_cl.runners.experiment import Experiment
@@ -48,8 +48,9 @@ class _OldTest(NamedTuple):
 def run(args: Namespace) -> None:
     new = NewTasks(**{field.name: getattr(args, field.name) for field in fields(NewTasks)})
     results, old = learn(args.run, new, args.out, args.options)
-    shown = whole(StoredRun(args.out)).results if is_first_process() else results
-    say("\n\n".join([format_results(shown), *(format_change(*test) for test in old)]))
+    joined = StoredRun(args.out / SEQUENCE).read_results() if is_first_process() else None
+    sequence = [f"The whole sequence:\n{format_results(joined)}"] if joined else []
+    say("\n\n".join([format_results(results), *(format_change(*test) for test in old), *sequence]))
 
 
 def learn(
@@ -69,6 +70,8 @@ def learn(
     files = _files(new, train_file=new.train, test_file=new.test) | {"task": new.task}
     split = "test" if new.test else "train"
     project["run"] |= {"continue_from": str(base.folder), "output_dir": str(out), "eval_split": split}
+    if new.old_test or new.old_benchmark:  # the old tasks are scored at the end, with each new task's checkpoint
+        project["run"].pop("keep_checkpoints", None)
     experiment = Experiment(project | {"datasets": {"custom": carried | files}}, options)
 
     def score(test: _OldTest, checkpoint: Path) -> StoredRun:
@@ -93,9 +96,11 @@ def learn(
             scored[len(Checkpoint(folder).tasks) - len(base.tasks)] = [score(test, folder) for test in tests]
         barrier()
         tested = [task for one in before for task in one.results.tasks]
-        if tested and not (new.test and len(set(tested)) == len(tested)):
+        splits, has_all_rows = {split, *(one.results.split for one in before)}, len(scored) > len(results.matrix)
+        if tested and not (splits == {"test"} and has_all_rows and len(set(tested)) == len(tested)):
             logger.warning(
-                "Old and new tasks are reported apart. One sequence needs --test, and one test per old task."
+                "Old and new tasks are reported apart. One sequence needs test questions for them all, one test for "
+                "each old task, and every new task's checkpoint."
             )
         elif tested and is_first_process():
             join(StoredRun(out), StoredRun(base.run_folder), base.metadata.run.training, scored)

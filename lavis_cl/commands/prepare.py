@@ -24,7 +24,7 @@ def run(args: Namespace) -> None:
         say(info.note)
         say(format_counts(counts, builder.tasks, builder.PUBLISHED_COUNTS, split))
         if builder.held_out and "val" not in builder.splits_for(split):
-            say("The val questions are among the train ones, and leave them only with run.eval_split=val.")
+            say("The val questions are among the train ones, unless run.eval_split=val or run.validate_steps is set.")
 
     if args.counts_only:
         counts = builder.select(split).counts()

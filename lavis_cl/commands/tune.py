@@ -23,6 +23,9 @@ def run(args: Namespace) -> None:
     if counts == {1}:
         raise UserError("there is nothing to choose; give a list of values, as in --try run.init_lr=1e-4,5e-4")
     refuse_options([*args.options, *args.while_tuning, *(o for m in trials for o in shlex.split(m))], "run.eval_split")
+    own_keys = {o.partition("=")[0] for own in trials.values() for o in compare.method_options(own[0])}
+    for key in own_keys & {option.partition("=")[0] for option in args.while_tuning}:
+        raise UserError(f"{key} is set both for a method and under --while-tuning; leave one out")
 
     def plan(methods: Sequence[str], is_trial: bool) -> list[Experiment]:
         options = [*args.options, *args.while_tuning * is_trial, f"run.eval_split={'val' if is_trial else 'test'}"]

@@ -78,7 +78,8 @@ class CLMoE(Experts, LoraMixture):
         return distances.argmin(1).tolist()
 
     def answer_as(self, expert: int, features: Features, questions: Sequence[str]) -> list[str]:
-        with self._adapted(self.profiles[expert]):
+        profile = self.profiles[expert]  # is zero while its task is validated
+        with self._adapted(profile if profile.any() else None):
             return self.answer_with(self.shared, features, questions)
 
     def _mean_gates(self, batch: Batch) -> list[Tensor]:

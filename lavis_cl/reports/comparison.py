@@ -13,7 +13,7 @@ from lavis_cl.config.roles import ADAPTERS, BINDING, FREE, SCORING, TRAINING, Ro
 from lavis_cl.config.settings import flattened
 from lavis_cl.metrics.tally import split_of
 from lavis_cl.storage.first_release import UNSTATED
-from lavis_cl.storage.results import TrainingRecord
+from lavis_cl.storage.results import Results, TrainingRecord
 from lavis_cl.storage.stored_run import StoredRun
 
 T = TypeVar("T")
@@ -26,6 +26,12 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return dict(groups)
+
+
+def settings_with(config: Mapping[str, Any], results: Results, *roles: Role) -> dict[str, Any]:
+    """Those with one of these roles. The method's are left out, since methods are always rows."""
+    flat = (item for item in flattened(config).items() if item not in UNSTATED)
+    return {k: v for k, v in flat if role_of(k, results.roles) in roles and "model.method." not in k}
 
 
 class Entry(StoredRun):
@@ -78,7 +84,7 @@ class Entry(StoredRun):
             "backbone": [backbone.fingerprint, backbone.file_sha256],
             "precision": backbone.precision,
             "image processor": results.dataset_settings["vis_processor"].get("eval"),
-            **self._settings(results.config, BINDING, SCORING),
+            **settings_with(results.config, results, BINDING, SCORING),
         }
         return {name: repr(value) for name, value in setting.items()}
 
@@ -88,7 +94,7 @@ class Entry(StoredRun):
         trained, roles = self.trained, self.results.roles
         method = flattened(self.results.method, "method.")  # an evaluation may have changed some
         unlabelled = trained.data_sha256.get("unlabelled", {})
-        others = self._settings({section: trained.config[section] for section in ("run", "model")}, TRAINING, ADAPTERS)
+        others = settings_with({key: trained.config[key] for key in ("run", "model")}, self.results, TRAINING, ADAPTERS)
         return {
             **{
                 key: value
@@ -108,11 +114,6 @@ class Entry(StoredRun):
             or None,
             "tasks_learned": len(self.order),
         }
-
-    def _settings(self, config: Mapping[str, Any], *roles: Role) -> dict[str, Any]:
-        """Those with one of these roles. The method's are left out, since methods are always rows."""
-        flat = (item for item in flattened(config).items() if item not in UNSTATED)
-        return {k: v for k, v in flat if role_of(k, self.results.roles) in roles and "model.method." not in k}
 
     @property
     def _edited_method(self) -> str | None:

@@ -29,7 +29,10 @@ logger = logging.getLogger(__name__)
 
 def write_report(locations: Sequence[Path], out: Path, look: Look | None = None, further: Sequence[Table] = ()) -> str:
     """Returns the main tables as Markdown. `further` tables are the caller's own."""
-    look, runs = look or Look(), {run.path.resolve(): whole(run) for run in map(Entry.finished, locations)}
+    look, runs = look or Look(), dict[Path, Entry]()
+    for run in map(Entry.finished, locations):
+        has_further_tests = run.results.general or run.results.compositional  # which a joined sequence lacks
+        runs |= {one.path.resolve(): one for one in (whole(run), *([run] if has_further_tests else []))}
     _check_scorers(list(runs.values()))
     plain = compare(list(runs.values()))
     look.check_labels(plain)

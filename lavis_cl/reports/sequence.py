@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from lavis_cl.config.roles import BINDING, SCORING
 from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.metrics.scorers import PER_TASK
 from lavis_cl.metrics.tally import CHECKPOINT, ZERO_SHOT, after_task, is_row
+from lavis_cl.reports.comparison import Entry, settings_with
+from lavis_cl.seeds import short_hash
 from lavis_cl.storage.results import Results, TrainingLog
 from lavis_cl.storage.stored_run import StoredRun
 
@@ -34,7 +37,7 @@ def join(
     rows: list[list[Prediction]] = _earlier_rows(whole(old), parts[:-1], tasks[: -len(added.tasks)])
     for learned, evaluations in sorted(scored.items()):
         own = new.predictions(after_task(learned)) if learned else []
-        rows.append([p for one in evaluations for p in one.predictions(CHECKPOINT)] + own)
+        rows.append([p for one in evaluations for p in one.predictions(CHECKPOINT) if p.task not in added.tasks] + own)
     counts = [len({p.task for p in row}) for row in rows]
     stages = {ZERO_SHOT: zero_shot} | {after_task(count): row for count, row in zip(counts, rows, strict=True)}
 
@@ -42,12 +45,17 @@ def join(
     is_alike = len(set(scorers.values())) == 1
     note = f"{added.benchmark.note} The last {len(added.tasks)} of the tasks were added to a finished run."
     note += f" Its first {counts[0]} are scored from the end of that run on." * (counts[0] > 1)
-    by_task = {task: log for log in (*logs, *added.training) for task in log.tasks}
+    first = Entry(whole(old).path)
+    earlier = first.read_results()  # a checkpoint may have been copied without its run
+    known = (*(earlier.training if earlier else ()), *logs, *added.training)
+    by_tasks = {tuple(log.tasks): log for log in known}
+    trained_on = (earlier.data_sha256["train"] if earlier else {}) | added.data_sha256["train"]
+    spans = (tasks[start:end] for start, end in pairwise([0, *counts]))
+    # One task's curves cannot stand for those of several.
+    blank: dict[str, Any] = {"epoch_losses": [], "loss_curve": [], "validation": []}
     training = [
-        by_task.get(tasks[end - 1], TrainingLog()).model_copy(
-            update={"task": " + ".join(tasks[start:end]), "tasks": tasks[start:end]}
-        )
-        for start, end in pairwise([0, *counts])
+        by_tasks.get(tuple(span)) or logs[-1].model_copy(update=blank | {"task": " + ".join(span), "tasks": span})
+        for span in spans
     ]
     results = added.model_copy(
         update={
@@ -55,20 +63,28 @@ def join(
             "scorer": added.scorer if is_alike else PER_TASK,
             "benchmark": added.benchmark.model_copy(update={"note": note, "task_scorers": {} if is_alike else scorers}),
             "data_sha256": added.data_sha256
-            | {split: {t: sha for p in parts for t, sha in p.data_sha256[p.split].items()}},
+            | {"train": trained_on, split: {t: sha for p in parts for t, sha in p.data_sha256[p.split].items()}},
             "training": training,
             "continued_from": [],
-            "joined_from": added.continued_from[-1].sha256,
+            "joined_from": short_hash(repr(sorted(first.recipe.items())))
+            if earlier
+            else added.continued_from[-1].sha256,
         }
     )
     return StoredRun(new.path / SEQUENCE).write_copy(results, stages, new)
 
 
 def _earlier_rows(old: StoredRun, before: Sequence[Results], tasks: Sequence[str]) -> list[list[Prediction]]:
-    """Those of the old run's own matrix, where it was scored on the very same questions."""
+    """Those of the old run's own matrix, where it was scored on the very same questions and in the same way."""
     results, checksums = old.read_results(), {t: sha for one in before for t, sha in one.data_sha256[one.split].items()}
     if not results or results.tasks != tasks or results.data_sha256[results.split] != checksums:
+        return []
+    if any(_answering(one) != _answering(results) for one in before):
         return []
     if any(one.scorer_of(task) != results.scorer_of(task) for one in before for task in one.tasks):
         return []
     return [old.predictions(stage) for stage in results.stages if is_row(stage) and stage != after_task(len(tasks))]
+
+
+def _answering(results: Results) -> tuple[str, dict[str, Any]]:
+    return results.backbone.precision, settings_with({"model": results.config["model"]}, results, BINDING, SCORING)

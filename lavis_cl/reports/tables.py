@@ -84,6 +84,7 @@ def _corrected(comparison: Comparison) -> Table:
 def _general(comparison: Comparison) -> Table:
     """What each method gains on its tasks, beside what that costs elsewhere."""
     rows: list[list[Cell]] = []
+    rivals = []
     scored = [run for run in comparison.runs if run.results.general]
     for key, runs in (by_questions := grouped(scored, lambda run: run.compositional_key(GENERAL))).items():
         bare: Any = runs[0].results
@@ -91,6 +92,7 @@ def _general(comparison: Comparison) -> Table:
         rows.append([label, fmean(bare.zero_shot), None, None, bare.general.zero_shot, None, None, None])
         for variant in comparison.variants:
             if figures := [_gains_and_costs(run) for run in variant.runs if run in runs]:
+                rivals += [len(rows)] if variant.runs[0].is_sequence else []
                 rows.append([variant.label, *map(Spread.of, zip(*figures, strict=True))])
     caption = (
         "In percent, after the last task. General questions belong to no task, and the declined ones among them were "
@@ -98,7 +100,9 @@ def _general(comparison: Comparison) -> Table:
         f"and includes encoding any images that the cache lacked.{comparison.spread_note}"
     )
     header = ["Method", "AP", "AP, true task", "AF", "General", "Declined", "Kept (MB)", "Learning (minutes)"]
-    return Table("general", "General questions", caption, header, rows)
+    return Table(
+        "general", "General questions", caption, header, rows, ranking=Ranking((), range(1, len(header)), rivals)
+    )
 
 
 def _gains_and_costs(run: Entry) -> list[float | None]:

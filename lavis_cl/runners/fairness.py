@@ -22,7 +22,8 @@ def check_fair(checkpoint: Checkpoint, builder: ContinualBuilder, split: str) ->
 
 
 def check_held_out(teacher: EarlierRun, benchmark: Benchmark) -> None:
-    if any(teacher.scored_sha256.get(task, found) != found for task, found in benchmark.checksums["val"].items()):
+    scored = teacher.scored_sha256 if teacher.split == "val" else {}
+    if any(scored.get(task, found) != found for task, found in benchmark.checksums["val"].items()):
         logger.warning(
             "These are not the validation questions that the training held out. Images are held out by name, so if "
             "their names or the keys that name their folder have changed, the model was trained on some of them."
@@ -47,7 +48,7 @@ def _check(model: str, tasks: list[str], trained: BenchmarkInfo, scored: Benchma
     elif scored.held_out > trained.held_out:
         raise UserError(
             f"{model} was trained on these validation images; they are held out only in runs with "
-            f"run.eval_split=val and {key}.val_fraction at {scored.held_out} or more"
+            f"run.eval_split=val or run.validate_steps, and {key}.val_fraction at {scored.held_out} or more"
         )
 
 

@@ -54,9 +54,12 @@ def check_training(experiment: Experiment) -> None:
 
 
 def is_stale(experiment: Experiment) -> bool:
-    """Whether its folder holds a run of another version of the method's file."""
-    stored = StoredRun(experiment.output_dir).read_results()
-    return stored is not None and stored.method_file_sha256 != file_sha256(experiment.model.method_class)
+    """Whether its folder holds a run of another version of the user's method or backbone."""
+    stored, model = StoredRun(experiment.output_dir).read_results(), experiment.model
+    if stored is None:
+        return False
+    is_edited = stored.backbone.file_sha256 not in (None, file_sha256(model.backbone_class))  # version 0.1 has none
+    return is_edited or stored.method_file_sha256 != file_sha256(model.method_class)
 
 
 def check_data(experiment: Experiment, benchmark: Benchmark) -> None:
@@ -92,7 +95,7 @@ def _check_resumable(experiment: Experiment, stored: Results) -> None:
         listed = "; ".join(f"{key} {text}" for key, text in changed.items())
         raise UserError(f"{path} holds a run with other settings ({listed}); {_ADVICE}")
     if is_stale(experiment):
-        raise UserError(f"{path} holds a run of another version of model.method_file; {_ADVICE}")
+        raise UserError(f"{path} holds a run of another version of model.method_file or backbone_file; {_ADVICE}")
     lineage = experiment.base.lineage if experiment.base else []
     if [run.sha256 for run in stored.continued_from] != [run.sha256 for run in lineage]:
         raise UserError(f"{path} holds a run that did not start from this run.continue_from; {_ADVICE}")

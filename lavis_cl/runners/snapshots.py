@@ -19,7 +19,7 @@ from lavis_cl.config.run import RunSettings
 from lavis_cl.errors import UserError
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import barrier, gather, get_rank, get_world_size, is_first_process
-from lavis_cl.runners.validation import BEST
+from lavis_cl.runners.best_step import BEST
 from lavis_cl.storage.files import check_guards
 from lavis_cl.storage.snapshot import Position, Snapshot, SnapshotMetadata
 

@@ -20,13 +20,14 @@ from lavis_cl.progress import progress
 from lavis_cl.ranks import gather, get_rank, get_world_size
 from lavis_cl.runners.batch_sizes import TRAIN
 from lavis_cl.runners.batches import BatchSource
+from lavis_cl.runners.best_step import copy_of, go_back
 from lavis_cl.runners.optimization import Objective, build_optimizer, fit_batch_size
 from lavis_cl.runners.schedules import Schedule
 from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import ByGroup, plan_epoch
 from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.task_data import CurrentTask
-from lavis_cl.runners.validation import Validation, copy_of, go_back
+from lavis_cl.runners.validation import Validation
 from lavis_cl.seeds import seed_everything, seeded, stable_hash
 from lavis_cl.storage.curves import Curves
 from lavis_cl.storage.results import TrainingLog

@@ -1,11 +1,7 @@
-"""Scores a task's validation questions in the middle of its training, and remembers the best step."""
+"""Scores a task's validation questions in the middle of its training."""
 
-from copy import deepcopy
 from functools import partial
 from statistics import fmean
-from typing import Any
-
-from torch import Tensor
 
 from lavis_cl.datasets.base import Benchmark, ContinualBuilder
 from lavis_cl.methods.experts import answers_by_expert
@@ -16,8 +12,6 @@ from lavis_cl.ranks import from_first_rank
 from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.scoring import predict
 from lavis_cl.seeds import seeded
-
-BEST = "best/"  # starts the keys that a snapshot has of the best step
 
 
 class Validation:
@@ -47,17 +41,3 @@ class Validation:
                 scores.append(accuracy(from_first_rank(partial(scored, lines, self._scorer_of))))
         model.train()
         return fmean(scores)
-
-
-def copy_of(model: ContinualModel) -> dict[str, Any]:
-    """All that it has learned, on the CPU and under the keys of a snapshot."""
-    state = {f"{BEST}state/{key}": value for key, value in model.method.export_state().items()}
-    state |= {f"{BEST}tensors/{key}": tensor for key, tensor in model.learned_tensors().items()}
-    return {key: v.to("cpu", copy=True) if isinstance(v, Tensor) else deepcopy(v) for key, v in state.items()}
-
-
-def go_back(model: ContinualModel, copy: dict[str, Any]) -> None:
-    for key, tensor in model.learned_tensors().items():
-        tensor.copy_(copy[f"{BEST}tensors/{key}"])
-    start = f"{BEST}state/"
-    model.method.restore_state({key.removeprefix(start): v for key, v in copy.items() if key.startswith(start)})

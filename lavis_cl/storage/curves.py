@@ -55,8 +55,10 @@ class WeightsAndBiases:
         if not (file := folder / "wandb/id").exists():
             write_bytes(file, uuid.uuid4().hex.encode())
         settings = wandb.Settings(init_timeout=WAIT_SECONDS, login_timeout=WAIT_SECONDS, console="off", quiet=True)
-        named = {"project": project, "id": file.read_text("ascii"), "name": "/".join(folder.absolute().parts[-2:])}
-        self._run = wandb.init(**named, dir=folder, config=config, resume="allow", settings=settings)
+        id, name = file.read_text("ascii"), "/".join(folder.absolute().parts[-2:])
+        self._run = wandb.init(
+            project=project, id=id, name=name, dir=folder, config=config, resume="allow", settings=settings
+        )
         self._run.define_metric("*", step_metric="step")  # its own counter could not go back to a snapshot's step
 
     def record(self, step: int, values: Mapping[str, float]) -> None:

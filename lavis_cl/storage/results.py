@@ -183,7 +183,8 @@ class Provenance(_Conditions, frozen=True):
     trained: Annotated[TrainingRecord | None, _IF_ANY] = None
     # Of a rescored copy
     rescored_from: Annotated[str | None, _IF_ANY] = None
-    # Of the sequence that `learn` puts together. Its first row may hold several tasks.
+    # Of the sequence that `learn` puts together. Its first row may hold several tasks. The value tells the old
+    # run's settings from others, so that its seeds are pooled.
     joined_from: Annotated[str | None, _IF_ANY] = None
 
     def scorer_of(self, task: str) -> str:

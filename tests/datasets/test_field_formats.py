@@ -1,5 +1,7 @@
 """`custom` on data as the field publishes it."""
 
+import json
+
 import openpyxl
 import pyarrow
 import pytest
@@ -10,7 +12,10 @@ from pyarrow import parquet
 from lavis_cl.datasets.readers.choices import INSTRUCTION
 from lavis_cl.datasets.readers.conversations import Numbering
 from lavis_cl.errors import UserError
+from lavis_cl.runners import driver
+from lavis_cl.runners.experiment import Experiment
 from tests.made_up_files import builder, write_json, write_photo
+from tests.tiny_runs import predictions
 
 PLAIN = [
     {"image": "a.png", "question": "How many?", "answer": "3"},
@@ -266,3 +271,29 @@ def test_options_that_differ_in_case_alone_are_told_apart(root):
 def test_an_image_under_another_name_is_not_dropped(root, text):
     with pytest.raises(UserError, match="'image'"):
         read(root, [{"image_path": "a.png", "text": text, "answer": "so"}])
+
+
+@pytest.mark.slow
+@pytest.mark.real_data
+def test_the_domains_give_one_matrix_in_every_format(real_data, tmp_path):
+    def embed(path):  # as the datasets library does
+        return {"bytes": path.read_bytes(), "path": path.name}
+
+    for split in ("train", "test"):
+        rows = [json.loads(line) for line in (real_data / f"domains/{split}.jsonl").read_text().splitlines()]
+        turns = [
+            llava(f"<image>\n{r['question']}", r["answer"], **{k: r[k] for k in ("id", "image", "task")}) for r in rows
+        ]
+        write_json(tmp_path / f"{split}.json", turns)
+        embedded = [r | {"image": embed(real_data / "domains" / r["image"])} for r in rows]
+        parquet.write_table(pyarrow.Table.from_pylist(embedded), tmp_path / f"{split}.parquet")
+    for task in ("medical", "aerial", "diagrams"):
+        (tmp_path / task).symlink_to(real_data / "domains" / task)
+    found = []
+    for kind, folder in (("jsonl", real_data / "domains"), ("json", tmp_path), ("parquet", tmp_path)):
+        files = [f"datasets.custom.{split}_file={folder}/{split}.{kind}" for split in ("train", "test")]
+        run = ["model.method.name=vanilla", "run.max_epoch=1", f"run.output_dir={tmp_path}/{kind}"]
+        options = [f"datasets.custom.root={folder}", *files, *run]
+        matrix = driver.train(Experiment("projects/custom/blip2_tiny.yaml", options)).matrix
+        found.append((matrix, {line["id"]: line["prediction"] for line in predictions(tmp_path / kind, "task_03")}))
+    assert found[0] == found[1] == found[2] and any(found[0][0][-1]) and len(found[0][1]) == 600
