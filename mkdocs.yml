@@ -16,7 +16,7 @@ plugins:
           options:
             heading_level: 3
             members_order: source
-            filters: ["!^_"]
+            filters: public
             separate_signature: true
             show_if_no_docstring: true
             show_root_heading: true

@@ -74,7 +74,7 @@ class CurrentTask:
                 torch.autograd.grad(self._model.autocast()(objective)(batch), trainable, materialize_grads=True)
             )
             gradients = [next(found) if p.requires_grad else torch.zeros_like(p) for p in parameters]
-            total += measure(nn.utils.parameters_to_vector(gradients))
+            total += measure(torch.cat([gradient.flatten() for gradient in gradients]))
         if get_world_size() > 1:
             dist.all_reduce(total)
         return total / len(records)
