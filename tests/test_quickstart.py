@@ -22,5 +22,5 @@ def test_it_learns_from_the_images_and_does_not_forget(tmp_path, monkeypatch):
 
 
 def test_the_shipped_model_is_small():
-    assets = QUICKSTART.parents[1] / "assets"
+    assets = QUICKSTART.parents[2] / "assets"
     assert 0 < sum(path.stat().st_size for path in assets.rglob("*") if path.is_file()) <= 10_000_000
