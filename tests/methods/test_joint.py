@@ -14,4 +14,4 @@ def test_joint_mixes_all_tasks_and_has_no_forgetting_to_report(tmp_path, capsys)
     assert [len(row) for row in outcome["matrix"]] == [3] and outcome["training"][0]["tasks"] == TASKS
     assert {key for key, value in outcome["metrics"].items() if value is not None} == {"ap", "faa", "mfn", "gain"}
     assert main(["report", str(tmp_path / "run"), "--out", str(tmp_path / "report")]) == 0
-    assert "| joint " in capsys.readouterr().out
+    assert "| Joint " in capsys.readouterr().out
