@@ -46,6 +46,7 @@ def test_an_unfair_or_mistyped_search_is_refused_before_it_starts(tmp_path, caps
 def test_only_the_runs_of_an_edited_method_are_run_again_and_the_old_are_kept(tmp_path, capsys):
     file, out = tmp_path / "my_method.py", tmp_path / "out"
     assert main(["init", "method", "--out", str(file)]) == 0
+    file.write_text(file.read_text() + "# a process imports each content once, and other tests use the starter\n")
     arguments = [f"model.method_file={file}", "--methods", "vanilla", "my_method", "--no-report"]
     with patch.dict(METHODS):
         assert run("compare", out, *arguments) == 0

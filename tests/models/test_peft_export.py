@@ -121,7 +121,7 @@ def pictures_and_questions(folder):
         (folder / f"{split}.jsonl").write_text("\n".join(rows))
 
 
-def unusual_run(folder, section, method="vanilla", **data):
+def unusual_run(folder, section, method="vanilla", rate=0.01, **data):
     """A run that leaves no default in place, so that a setting which the export forgets changes answers."""
     (folder / "data").mkdir()
     pictures_and_questions(folder / "data")
@@ -134,7 +134,7 @@ def unusual_run(folder, section, method="vanilla", **data):
         "datasets": {"custom": {"root": str(folder / "data"), "vis_processor": processor} | data},
         "run": {"output_dir": str(folder / "run"), "device": "cpu", "max_epoch": 2, "batch_size_train": 4},
     }
-    driver.train(Experiment(project, ["run.init_lr=0.01", "run.tensorboard=false"]))
+    driver.train(Experiment(project, [f"run.init_lr={rate}", "run.tensorboard=false"]))
     return folder / "run"
 
 
@@ -203,7 +203,7 @@ def test_the_readme_gives_the_answers_of_a_hugging_face_blip(blip_run, hub_blip,
 
 
 def test_lora_on_embeddings_and_a_trained_head_are_exported_too(hub_blip, tmp_path):
-    run = unusual_run(tmp_path, hub_blip | {"adapt_all_layers": True, "train_answer_head": True}, "vanilla")
+    run = unusual_run(tmp_path, hub_blip | {"adapt_all_layers": True, "train_answer_head": True}, rate=5e-4)
     assert_answers_as_the_run(export(run, tmp_path / "out"), run)
 
 

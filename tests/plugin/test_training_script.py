@@ -104,8 +104,8 @@ added = [key for owner, key in after.keys() - before.keys() if not isinstance(ow
 print(json.dumps([[repr(key) for key in before if after.get(key) != before[key]], sorted(added)]))
 """
 OURS = [
-    *("blip2_opt_cl", "blip2_t5_cl", "blip_vqa_cl", "continual_vqa", "custom", "runner_continual", "scenes"),
-    *("uco_gqa", "uco_vqa", "vqacl"),
+    *("blip2_opt_cl", "blip2_t5_cl", "blip_vqa_cl", "coin", "continual_vqa", "custom", "mllm_dcl"),
+    *("runner_continual", "scenes", "ucit", "uco_gqa", "uco_vqa", "vl_t5_cl", "vqacl"),
 ]
 
 
