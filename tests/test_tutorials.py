@@ -52,4 +52,4 @@ def test_from_a_method_to_its_table(tmp_path, monkeypatch):
     with patch.dict(METHODS):
         assert [main(command) for command in (init, check, [*tune, *less])] == [0] * 3
     assert textwrap.indent(blocks("tutorial-method", "python")[0], "    ") in (tmp_path / "my_method.py").read_text()
-    assert re.search(r"Fine-tuning & .*\nOurs & ", (tmp_path / "my_table/report/tables/main.tex").read_text())
+    assert re.search(r"\nFine-tuning .*\nOurs ", (tmp_path / "my_table/report/tables/main.tex").read_text())

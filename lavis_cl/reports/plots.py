@@ -89,6 +89,8 @@ def heat_map(
     figure, axes = _axes(COLUMN if is_narrow else PAGE, min(9, 1.0 + 0.27 * len(cells)), panel)
     limit = max(1.0, np.nanmax(np.abs(cells)))
     colors, low, high = ("RdBu", -limit, limit) if signed else ("Blues", min(np.nanmin(cells), limit - 1), limit)
+    if panel and not signed:  # panels of one figure share their scale
+        low, high = 0, 100
     image = axes.imshow(cells, cmap=colors, vmin=low, vmax=high, aspect="auto")
     figure.colorbar(image, label=unit, pad=0.02)
     axes.set_xticks(range(cells.shape[1]), _short(columns.labels), rotation=40, ha="right", rotation_mode="anchor")

@@ -15,7 +15,7 @@ from tests.tiny_runs import CHECKOUT, launch, predictions, results
 
 pytestmark = pytest.mark.slow
 
-# A method that stops its own job in the second task, once.
+# A method that stops its own job in the second task, once. The signal takes effect after the next step.
 STOPPING = """
 import os, pathlib, signal
 from lavis_cl.methods import register_method
@@ -48,7 +48,7 @@ def test_two_ranks_stop_resume_and_report(name, small_vlm, tmp_path):
         launch(2, arguments=[file, "--options", *options])
     assert len(results(tmp_path / "run")["matrix"]) == 1
     (tmp_path / "stop").unlink()
-    assert "Resuming after step 1" in launch(2, arguments=[file, "--options", *options]).stderr
+    assert "Resuming after step 2" in launch(2, arguments=[file, "--options", *options]).stderr
 
     stored = results(tmp_path / "run")
     assert stored["complete"] and stored["metrics"]["mfn"] == pytest.approx(
