@@ -127,7 +127,7 @@ def measure(folder: Path, gpu_gb: float, changes: list[str]) -> tuple[dict[str, 
 
     training, writing = Count(), Count()
     # The first step also makes the optimiser's state.
-    step = counted(Training._step, training, lambda *given: sum(len(batch) for batch, _ in given[3]), skip=1)
+    step = counted(Training._step, training, lambda *given: sum(len(batch) for batch, _ in given[2]), skip=1)
     with driver.training_runner(experiment, driver.training_data(experiment)) as runner:
         with patch.object(Training, "_step", step), suppress(_Done):
             runner.train()

@@ -7,36 +7,24 @@ status is 1 if the two sides disagree. docs/speed.md has the method.
 import argparse
 import json
 import math
-import multiprocessing
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
+from processes import apart
 from speed_parts import ours, workload
 from speed_parts.workload import Outcome
 
 from lavis_cl.models.devices import choose_device, choose_dtype
 from lavis_cl.stack import HAS_LAVIS, needs_lavis
 
-T = TypeVar("T")
 STAGES = ("train", "fusion", "evaluation")
 # The least share of equal texts, and the largest gap in a loss. Random weights have near-ties, which rounding breaks.
 TOLERANCES = {torch.float32: (0.95, 1e-3), torch.bfloat16: (0.5, 0.1)}
-
-
-def apart(function: Callable[..., T], *arguments: Any) -> T:
-    """In a new process, so that each side has its own peak memory."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _fork_workers) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def _fork_workers() -> None:
-    multiprocessing.set_start_method("fork", force=True)  # as in a run; spawned ones would import LAVIS anew
 
 
 def overlap(first: Collection[Any], second: Collection[Any]) -> float:

@@ -7,22 +7,15 @@ import argparse
 import json
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+from processes import apart
 from speed_vlm_parts import ours, plain
-from speed_vlm_parts.workload import BATCH_SIZE, Outcome, Workload, write_workload
+from speed_vlm_parts.workload import BATCH_SIZE, Workload, write_workload
 
 PHASES = ("train", "evaluation", "total")
 LIMITS = {"fp32": (0.01, 0.95), "bf16": (0.2, 0.5)}  # the largest gap between losses; the least share of equal answers
-
-
-def apart(side: Any, *arguments: Any) -> Outcome:
-    """In a process of its own, so that each side has its own peak of memory."""
-    with ProcessPoolExecutor(1, get_context("spawn")) as process:
-        return process.submit(side, *arguments).result()
 
 
 def compare(work: Workload) -> dict[str, Any]:

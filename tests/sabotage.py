@@ -10,14 +10,14 @@ from lavis_cl.runners.training import Training
 
 
 def at_step(task, step, rank, fault):
-    update = Training._update
+    take_step = Training._step
 
     def sabotaged(self, *arguments):
         if (self._task.name, self._at.steps + 1) == (task, step) and rank in (None, int(os.environ["RANK"])):
             fault()
-        return update(self, *arguments)
+        return take_step(self, *arguments)
 
-    Training._update = sabotaged
+    Training._step = sabotaged
 
 
 def terminate():

@@ -1,120 +1,14 @@
-"""`lavis-cl compare`: runs several methods, seeds and task orders of one project, each in a folder of its own."""
+"""`lavis-cl compare`: runs several methods, seeds and task orders of one project, and reports them together."""
 
-import gc
-import logging
-import re
-import shlex
 from argparse import Namespace
-from collections.abc import Sequence
-from functools import partial
-from itertools import product
-from pathlib import Path
 
 from lavis_cl.commands.report import look_of, report
-from lavis_cl.config.settings import literal
-from lavis_cl.errors import UserError
-from lavis_cl.ranks import barrier, from_first_rank
-from lavis_cl.runners import driver
-from lavis_cl.runners.experiment import Experiment
-from lavis_cl.runners.preflight import check_training, is_stale
-from lavis_cl.runners.process_group import process_group
-from lavis_cl.seeds import stable_hash
-from lavis_cl.storage.run_folder import RunFolder
-
-_SECTIONS = ("model.", "datasets.", "run.")
-logger = logging.getLogger(__name__)
+from lavis_cl.runners.series import plan, run_all
 
 
 def run(args: Namespace) -> None:
     experiments = plan(args.cfg_path, args.methods, args.seeds, args.orders, args.options, args.out, args.rerun_stale)
+    look = look_of(args, experiments)
     run_all(experiments)
     if not args.no_report:
-        report([experiment.output_dir for experiment in experiments], args.out / "report", look=look_of(args))
-
-
-def plan(
-    project: str,
-    methods: Sequence[str],
-    seeds: Sequence[int],
-    orders: Sequence[str],
-    options: Sequence[str],
-    out: Path,
-    rerun_stale: bool = False,
-) -> list[Experiment]:
-    """Every run's configuration, checked, so that a slip in the last does not show days after the first began."""
-    given = {option.partition("=")[0] for option in [*options, *(o for m in methods for o in method_options(m)[1:])]}
-    flags = {"run.output_dir": "--out", "model.method.name": "--methods"}
-    if seeds:
-        flags["run.seed"] = "--seeds"
-    if orders:
-        flags |= {key: "--orders" for key in given if re.fullmatch(r"datasets\.\w+\.task_order", key)}
-    for key in given:
-        if key in flags:
-            raise UserError(f"{key} follows from {flags[key]}; leave it out")
-    experiments = {}
-    for method in methods:
-        chosen = [*options, *method_options(method)]
-        base = Experiment(project, [*chosen, literal(f"run.output_dir={out}")])
-        base.unlabelled_source()
-        for order, seed in product([*orders] or [""], seeds or [base.run.seed]):
-            folder = out / "runs" / _folder_name(method) / _folder_name(f"{order} seed {seed}")
-            repeat = [f"run.seed={seed}", literal(f"run.output_dir={folder}")]
-            if order:
-                listed = f"[{order}]" if "," in order and not order.startswith("[") else order
-                repeat.append(f"{base.builder.key}.task_order={listed}")
-            experiments[folder] = Experiment(project, [*chosen, *repeat])
-    stale = [experiment for experiment in experiments.values() if is_stale(experiment)]
-    if stale and not rerun_stale:
-        raise UserError(
-            f"Your code has been edited since {len(stale)} of the {len(experiments)} runs began, such as "
-            f"{stale[0].output_dir}. Add --rerun-stale to run those again; the old ones are kept in {out / 'stale'}"
-        )
-    for experiment in (experiment for experiment in experiments.values() if experiment not in stale):
-        check_training(experiment)
-    return list(experiments.values())
-
-
-def run_all(experiments: Sequence[Experiment]) -> None:
-    """Skips the finished runs, and resumes an interrupted one."""
-    with process_group(experiments[0].device):
-        for number, experiment in enumerate(experiments, 1):
-            from_first_rank(partial(_set_aside_if_stale, experiment))
-            benchmark = driver.training_data(experiment)
-            is_finished = (stored := RunFolder(experiment.output_dir).read_results()) and stored.complete
-            logger.info(
-                "Run %d of %d: %s%s",
-                number,
-                len(experiments),
-                experiment.output_dir,
-                " is finished" * bool(is_finished),
-            )
-            if not is_finished:
-                with driver.training_runner(experiment, benchmark) as runner:
-                    runner.train()
-                del runner
-                gc.collect()  # a model has cycles, and the next one needs its memory
-            barrier()
-
-
-def _set_aside_if_stale(experiment: Experiment) -> None:
-    if is_stale(experiment):
-        folder = experiment.output_dir
-        kept = RunFolder(folder).move_to(folder.parents[2] / "stale" / folder.parent.name / folder.name)
-        logger.info("%s ran an earlier version of your code, and is now %s.", folder, kept)
-
-
-def method_options(method: str) -> list[str]:
-    """From "name key=value ...", where a key outside the three sections is the method's."""
-    try:
-        name, *settings = shlex.split(method)
-    except ValueError:
-        raise UserError(f"""--methods takes "name key=value ...", not '{method}'""") from None
-    if "=" in name:
-        raise UserError(f"""--methods: put a method in quotes with its settings, as in "er {name}\"""")
-    return [f"model.method.name={name}", *(s if s.startswith(_SECTIONS) else f"model.method.{s}" for s in settings)]
-
-
-def _folder_name(text: str) -> str:
-    words = "_".join(text.split())
-    name = re.sub(r"[^\w.=,-]", "-", words)[:100]
-    return name if name == words else f"{name}-{stable_hash(words) % 16**8:08x}"
+        report([experiment.output_dir for experiment in experiments], args.out / "report", look=look)

@@ -83,7 +83,7 @@ def learn(
                 benchmark = driver.build_as_stored(scored, old, {old.split: old.scored_sha256})
                 if not old.scored_sha256.items() <= benchmark.checksums[old.split].items():
                     raise UserError("its files have changed, or its relative paths lead elsewhere from this folder")
-            return driver.evaluation(scored)
+            return driver.evaluation(scored)[1]
 
     with process_group(experiment.device):
         driver.training_data(experiment)  # its faults show before anything is scored

@@ -3,6 +3,7 @@
 from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lavis_cl.commands import say
 from lavis_cl.ranks import is_first_process
@@ -10,13 +11,21 @@ from lavis_cl.reports.look import Look
 from lavis_cl.reports.markup import Table
 from lavis_cl.reports.report import write_report
 
+if TYPE_CHECKING:  # a report loads no model
+    from lavis_cl.runners.experiment import Experiment
+
 
 def run(args: Namespace) -> None:
     report(args.runs, args.out, look=look_of(args))
 
 
-def look_of(args: Namespace) -> Look:
-    return Look(dict(args.label), args.columns, args.published)
+def look_of(args: Namespace, planned: Sequence["Experiment"] = ()) -> Look:
+    """With the runs that are `planned`, a mistyped name shows before they start."""
+    look = Look(dict(args.label), args.columns, args.published)
+    if planned:
+        methods = {one.model.as_section()["method"]["name"] for one in planned}
+        look.check_ahead(methods, {task for one in planned for task in one.builder.tasks})
+    return look
 
 
 def report(

@@ -4,7 +4,7 @@ A stage is one pass over the questions, and one file of predictions.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from statistics import fmean
 from typing import Annotated, Any
 
@@ -41,6 +41,11 @@ def split_of(test: str) -> str:
 def is_row(stage: str) -> bool:
     """Whether it is a row of the accuracy matrix."""
     return stage.startswith("task_") or stage == CHECKPOINT
+
+
+def is_sequence(stages: Collection[str], tasks: Sequence[str], is_joined: bool) -> bool:
+    """Whether a finished run was scored after each task, or for one that `learn` joined, after each added task."""
+    return CHECKPOINT not in stages and (is_joined or sum(map(is_row, stages)) == len(tasks))
 
 
 def by_expert(index: int) -> str:
@@ -120,8 +125,8 @@ def tally(
     routing = [_routing(row, tasks) for row in rows]
     metrics = dict.fromkeys(METRICS)
     if complete:
-        is_sequence = CHECKPOINT not in stages and (is_joined or len(matrix) == len(tasks))
-        metrics = summarize(matrix, zero_shot) if is_sequence else summarize_row(matrix[-1], zero_shot)
+        in_turn = is_sequence(stages, tasks, is_joined)
+        metrics = summarize(matrix, zero_shot) if in_turn else summarize_row(matrix[-1], zero_shot)
     full_matrix = None
     if any(name.startswith("future_") for name in stages):
         full_matrix = [row + _row(stages.get(future_after(len(row)), {}), tasks) for row in matrix]

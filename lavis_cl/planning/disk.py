@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
-from lavis_cl.backbones.features import OfOneImage
 from lavis_cl.datasets.inputs import decode_input
 from lavis_cl.datasets.shards import describe, write_shards
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.planning.workload import Part, Workload
 from lavis_cl.runners.batches import can_cache
 from lavis_cl.runners.experiment import Experiment
-from lavis_cl.storage.tensors import tensor_bytes
+from lavis_cl.storage.feature_cache import entry_bytes
 
 SAMPLED_IMAGES = 40  # of each task and split
 ENCODED_IMAGES = 8  # in all, and only where their sizes can differ
@@ -45,12 +44,8 @@ def feature_bytes(experiment: Experiment, work: Workload, model: ContinualModel)
             images = list(work.images.values())
             images = images[:: max(1, len(images) // ENCODED_IMAGES)] if model.backbone.own_processor else images[:1]
             pixels = [model.image_processor(processors[mode])(decode_input(one.read(), one.name)) for one in images]
-            total += count * fmean(_stored_bytes(model.encode_each([one])[0]) for one in pixels)
+            total += count * fmean(len(entry_bytes("", model.encode_each([one])[0])) for one in pixels)
     return total
-
-
-def _stored_bytes(features: OfOneImage) -> int:
-    return len(tensor_bytes(features if isinstance(features, dict) else {"features": features}))
 
 
 def checkpoint_bytes(sizes: Sequence[int], keep: int | None) -> int:

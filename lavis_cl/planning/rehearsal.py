@@ -19,7 +19,7 @@ from torch import Tensor
 from lavis_cl.datasets.records import Record, Sample
 from lavis_cl.datasets.unlabelled import UNLABELLED
 from lavis_cl.methods.base import Batch, Step
-from lavis_cl.methods.experts import answers_by_expert, promises_final_experts
+from lavis_cl.methods.experts import promises_final_experts
 from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.planning.workload import Part, Workload
@@ -30,6 +30,7 @@ from lavis_cl.runners.optimization import Objective, build_optimizer, fit_batch_
 from lavis_cl.runners.reading import Images
 from lavis_cl.runners.scoring import batching_order, predict
 from lavis_cl.runners.task_data import CurrentTask
+from lavis_cl.runners.validation import validating_expert
 
 T = TypeVar("T")
 TRIAL_SECONDS, TRIAL_BATCHES = 1.5, 8  # a trial ends after either
@@ -83,8 +84,8 @@ class Rehearsal:
             records = method.begin_task(current)
         self._train(current, records, work.steps(tasks, records), self._run.for_tasks(tasks).max_epoch)
         if every := self._run.validate_steps:
-            expert = len(method.tasks) - 1 if answers_by_expert(method) else None
-            self._score(work.of("val", tasks), math.ceil(work.steps(tasks, records) / every), expert)
+            times = math.ceil(work.steps(tasks, records) / every)
+            self._score(work.of("val", tasks), times, validating_expert(self._model))
         with self._hook():
             method.end_task(current)
         self._score(work.of(self._run.eval_split, tasks if promises_final_experts(method) else method.tasks))
@@ -163,16 +164,11 @@ class Rehearsal:
     def _train(self, task: CurrentTask, records: Sequence[Record], steps: int, epochs: int) -> None:
         model, source = self._model.train(), self.sources["train"]
         fit_batch_size(model, task, source.sizes, records)
-        optimizer = build_optimizer(model, self._run)
-        objective, numbers = Objective(model, optimizer), count(1)
+        objective, numbers = Objective(model, build_optimizer(model, self._run)), count(1)
 
         def step(batch: Batch) -> None:
-            notes = []
-            for update in range(len(model.method.updates())):
-                with source.sizes.advising(TRAIN):
-                    notes += objective.backward([(source.with_targets(batch), 1.0)], update)[1]
-                optimizer.step()
-                optimizer.zero_grad()
+            with source.sizes.advising(TRAIN):
+                _, notes = objective.step([(source.with_targets(batch), 1.0)], self._run.max_grad_norm)
             with torch.no_grad():
                 model.method.after_step(Step(batch.records, notes, next(numbers), max(steps, TRIAL_BATCHES)))
 

@@ -22,7 +22,7 @@ from lavis_cl.models.settings import all_schemas
 from lavis_cl.plugin.model import checkpoint_of
 from lavis_cl.runners.fairness import check_fair
 from lavis_cl.seeds import short_hash
-from lavis_cl.storage.checkpoint import Checkpoint
+from lavis_cl.storage.checkpoint import NO_CHECKPOINT, Checkpoint
 
 # They stand in LAVIS's files, and either concern training or are the launcher's to decide.
 _IGNORED = (
@@ -115,7 +115,7 @@ def _checkpoint(model: DictConfig) -> Checkpoint | None:
             )
         return None
     if not (checkpoint := checkpoint_of(as_dict(model))):
-        raise UserError("model.checkpoint is not set; add --options model.checkpoint=RUN_FOLDER")
+        raise UserError(NO_CHECKPOINT)
     return checkpoint
 
 

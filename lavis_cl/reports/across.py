@@ -45,7 +45,7 @@ def _by_backbone(group: Sequence[Comparison]) -> Table:
     tests = [name for name, found in versions.items() if len(found) == 1]
 
     def cells(variant: Variant) -> list[Cell]:
-        composed = [{key[0]: figures["accuracy"] for key, figures in run.compositional.items()} for run in variant.runs]
+        composed = [run.compositional_accuracies for run in variant.runs]
         final = per_task(tasks, [run.by_task(run.results.matrix[-1]) for run in variant.runs])
         forgetting = Spread.of(run.results.metrics["af"] for run in variant.runs)
         return [*final, forgetting, *(Spread.of(figures.get(name) for figures in composed) for name in tests)]

@@ -1,20 +1,14 @@
 """Sorts runs into what may share a table (a comparison) and what may share a row (a variant)."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import PurePath
 from string import ascii_uppercase
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from lavis_cl.catalogue import catalogue, paper_name
-from lavis_cl.config.roles import ADAPTERS, BINDING, FREE, SCORING, TRAINING, Role, role_of
-from lavis_cl.config.settings import flattened
-from lavis_cl.metrics.tally import split_of
-from lavis_cl.storage.first_release import UNSTATED
-from lavis_cl.storage.results import Results, TrainingRecord
-from lavis_cl.storage.stored_run import StoredRun
+from lavis_cl.reports.entry import Entry
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -26,155 +20,6 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     for item in items:
         groups[key(item)].append(item)
     return dict(groups)
-
-
-def settings_with(config: Mapping[str, Any], results: Results, *roles: Role) -> dict[str, Any]:
-    """Those with one of these roles. The method's are left out, since methods are always rows."""
-    flat = (item for item in flattened(config).items() if item not in UNSTATED)
-    return {k: v for k, v in flat if role_of(k, results.roles) in roles and "model.method." not in k}
-
-
-class Entry(StoredRun):
-    """A finished run, or an evaluation of one, as the report sees it."""
-
-    @cached_property
-    def trained(self) -> TrainingRecord:
-        return self.results.training_record
-
-    @property
-    def order(self) -> tuple[str, ...]:
-        earlier = (task for run in self.trained.continued_from for task in run.tasks)
-        return (*earlier, *(task for log in self.trained.training for task in log.tasks))
-
-    @property
-    def base_method(self) -> str:
-        """The same for a method and its presets, which share their settings."""
-        return self.results.preset_of or self.results.method["name"]
-
-    @property
-    def is_sequence(self) -> bool:
-        """Whether it was scored after each task."""
-        return not self.is_evaluation and (
-            bool(self.results.joined_from) or len(self.results.matrix) == len(self.results.tasks)
-        )
-
-    @property
-    def unrehearsed(self) -> list[str]:
-        """The old tasks whose generator, at some later task, wrote nothing that could be used."""
-        written = (log.report.get("generated_questions", {}) for log in self.trained.training)
-        return [task for by_task in written for task, counts in by_task.items() if counts.get("well_formed") == 0]
-
-    def by_task(self, row: Sequence[T]) -> dict[str, T]:
-        return dict(zip(self.results.tasks, row, strict=False))
-
-    @cached_property
-    def setting(self) -> dict[str, str]:
-        """What must be equal for two accuracies to be comparable."""
-        results, backbone = self.results, self.results.backbone
-        training_data: Any = sorted(self.trained.data_sha256["train"].items())
-        if results.benchmark.novel_composition:  # VQACL averages over the choices of the novel group
-            training_data = [("novel composition", self.trained.dataset_settings["max_train_per_task"])]
-        setting = {
-            "benchmark": results.benchmark.name,
-            "split": results.split,
-            "scored questions": sorted(results.data_sha256[results.split].items()),
-            "training questions": training_data,
-            "scorer": [results.scorer, sorted(results.benchmark.task_scorers.items())],
-            "lengths of answers": sorted(results.benchmark.answer_tokens.items()),
-            "backbone": [backbone.fingerprint, backbone.file_sha256],
-            "precision": backbone.precision,
-            "image processor": results.dataset_settings["vis_processor"].get("eval"),
-            **settings_with(results.config, results, BINDING, SCORING),
-        }
-        return {name: repr(value) for name, value in setting.items()}
-
-    @cached_property
-    def recipe(self) -> dict[str, Any]:
-        """The settings of training, by dotted key. Seed and task order are not among them."""
-        trained, roles = self.trained, self.results.roles
-        method = flattened(self.results.method, "method.")  # an evaluation may have changed some
-        unlabelled = trained.data_sha256.get("unlabelled", {})
-        others = settings_with({key: trained.config[key] for key in ("run", "model")}, self.results, TRAINING, ADAPTERS)
-        return {
-            **{
-                key: value
-                for key, value in method.items()
-                if role_of(f"model.{key}", roles) != FREE and (f"model.{key}", value) not in UNSTATED
-            },
-            "method.file": (trained.method_file_sha256 or "")[:8] or None,
-            "method.evaluated_with": self._edited_method,
-            "method.unlabelled": [f"{name} {sha[:6]}" for name, sha in unlabelled.items()] or None,
-            **{key.partition(".")[2]: value for key, value in others.items()},
-            "global_batch_size": trained.training[0].global_batch_size,
-            "augmentation": trained.dataset_settings["vis_processor"].get("train"),
-            "object_groups": trained.benchmark.object_groups,
-            "continue_from": (self.results.joined_from or "".join(run.sha256 for run in trained.continued_from[-1:]))[
-                :8
-            ]
-            or None,
-            "tasks_learned": len(self.order),
-        }
-
-    @property
-    def _edited_method(self) -> str | None:
-        """The method's file, if an evaluation ran another than the training did."""
-        used = self.results.method_file_sha256
-        return None if used == self.trained.method_file_sha256 else (used or "")[:8]
-
-    def versions(self, package: str) -> set[str]:
-        """Those that had a part in its numbers."""
-        parts = [self.results.versions, self.trained.versions, *self.results.resumed_with]
-        return {str(part[package]) for part in parts if part}
-
-    @property
-    def repeat(self) -> tuple[Any, ...]:
-        """What tells two runs of one variant apart."""
-        return self.results.seed, self.order, self.results.benchmark.conditions.get("novel_group")
-
-    @cached_property
-    def with_evaluations(self) -> list["Entry"]:
-        """Itself, and the evaluations of its last checkpoint that were made in the same setting."""
-        return [self, *(other for other in self.evaluations() if other._identity == self._identity)]
-
-    @property
-    def _identity(self) -> tuple[Any, ...]:
-        return self.setting, self.recipe, self.repeat, self.trained.training[-1].epoch_losses
-
-    @cached_property
-    def experts(self) -> dict[str, dict[str, float]] | None:
-        """expert -> task -> accuracy, in training order."""
-        if (scored := self._with_experts) and (figures := scored.results.experts):
-            return dict(zip(figures.names, map(scored.by_task, figures.matrix), strict=True))
-        return None
-
-    @property
-    def oracle(self) -> dict[str, float] | None:
-        scored = self._with_experts
-        return scored.by_task(scored.results.experts.oracle) if scored and scored.results.experts else None
-
-    @property
-    def with_true_task(self) -> dict[str, float] | None:
-        """Each task's accuracy when its own expert answers. Version 0.1 has it only where every expert was scored."""
-        if self.results.true_task:
-            return self.by_task(self.results.true_task)
-        return {task: self.experts[task][task] for task in self.results.tasks} if self.experts else None
-
-    @property
-    def _with_experts(self) -> "Entry | None":
-        return next((entry for entry in self.with_evaluations if entry.results.experts), None)
-
-    @property
-    def compositional(self) -> dict[tuple[str, str, str], dict[str, Any]]:
-        """(test, scorer, checksum of its questions) -> figures."""
-        return {
-            entry.compositional_key(name): figures
-            for entry in reversed(self.with_evaluations)
-            for name, figures in entry.results.compositional.items()
-        }
-
-    def compositional_key(self, name: str) -> tuple[str, str, str]:
-        """It serves the general questions too."""
-        return name, self.results.compositional_scorers[name], self.results.data_sha256[split_of(name)][name]
 
 
 @dataclass

@@ -6,7 +6,8 @@ from functools import partial
 from statistics import fmean
 
 from lavis_cl.reports import plots
-from lavis_cl.reports.comparison import Comparison, Entry, grouped
+from lavis_cl.reports.comparison import Comparison, grouped
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.markup import Spread
 from lavis_cl.reports.plots import ACCURACY, Chart, Curves
 from lavis_cl.reports.tables import ZERO_SHOT

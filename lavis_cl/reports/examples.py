@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lavis_cl.errors import UserError
-from lavis_cl.reports.comparison import Comparison, Entry, grouped
+from lavis_cl.reports.comparison import Comparison, grouped
+from lavis_cl.reports.entry import Entry
 
 
 class Card(NamedTuple):

@@ -12,8 +12,9 @@ from matplotlib.figure import Figure
 
 from lavis_cl.metrics.answers import cleaner
 from lavis_cl.reports import plots
-from lavis_cl.reports.comparison import Comparison, Entry, grouped
+from lavis_cl.reports.comparison import Comparison, grouped
 from lavis_cl.reports.curves import curves
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.markup import Spread
 from lavis_cl.reports.plots import ACCURACY, POINTS, Axis, Chart
 from lavis_cl.reports.tables import ZERO_SHOT, compositional

@@ -1,15 +1,16 @@
 """How a report is dressed for a paper: its names, its choice of columns, its arrows and its bold figures."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from lavis_cl.catalogue import paper_name
 from lavis_cl.errors import unknown
 from lavis_cl.reports.comparison import Comparison, Variant
 from lavis_cl.reports.markup import Best, Spread, Table, cell_text
-from lavis_cl.reports.tables import ZERO_SHOT
+from lavis_cl.reports.tables import MAIN_COLUMNS, ZERO_SHOT
 
-_LOWER_IS_BETTER = ("AF", "FFM", "Kept (MB)", "Learning (minutes)")
+_LOWER_IS_BETTER = re.compile(r"\b(AF|FFM|Kept|Learning)\b")
 _MEANINGS = {
     **dict.fromkeys(("AP", "FAA", "MFN"), "the mean over the tasks at the end"),
     **dict.fromkeys(("AF", "FFM"), "the mean fall from a task's best accuracy"),
@@ -28,6 +29,18 @@ class Look:
     labels: Mapping[str, str] = field(default_factory=dict)  # by a method's name, or by a row's whole label
     columns: Sequence[str] = ()  # metrics, names of tasks, or `tasks` for them all
     published: bool = False
+
+    def check_ahead(self, methods: Collection[str], tasks: Collection[str]) -> None:
+        """As far as the names can be checked before any run has finished."""
+        for name in {label.partition(" (")[0] for label in self.labels} - set(methods):
+            raise unknown("method in --label", name, methods)
+        self._check_columns([*tasks, *MAIN_COLUMNS])
+
+    def _check_columns(self, names: Sequence[str]) -> None:
+        known = [*names, "tasks"]
+        for name in self.columns:
+            if name.casefold() not in map(str.casefold, known):
+                raise unknown("name in --columns", name, known)
 
     def check_labels(self, comparisons: Sequence[Comparison]) -> None:
         variants = [variant for comparison in comparisons for variant in comparison.variants]
@@ -51,7 +64,7 @@ class Look:
             metrics = [column for column in shown if column in ranking.metrics]
             caption += "".join(f" {header[n]} is {_MEANINGS[header[n]]}." for n in metrics if header[n] in _MEANINGS)
             for column in (*ranking.tasks, *metrics):
-                sign = -1 if column in metrics and header[column] in _LOWER_IS_BETTER else 1
+                sign = -1 if column in metrics and _LOWER_IS_BETTER.search(header[column]) else 1
                 header[column] += f" {'↑' if sign > 0 else '↓'}" * (column in metrics)
                 cells = {row: cell for row in ranking.rivals if isinstance(cell := rows[row][column], Spread)}
                 best = max((round(sign * cell.mean, 2) for cell in cells.values()), default=None)
@@ -74,11 +87,10 @@ class Look:
         if not ranking:
             return filled
         if self.columns and table.name in _CHOOSABLE:
-            known = {table.header[n].casefold(): [n] for n in range(ranking.tasks[0], len(texts))} | {
-                "tasks": list(ranking.tasks)
-            }
-            for name in (name for name in self.columns if name.casefold() not in known and table.name == "main"):
-                raise unknown("name in --columns", name, [*table.header[ranking.tasks[0] :], "tasks"])
+            if table.name == "main":
+                self._check_columns(table.header[ranking.tasks[0] :])
+            known = {table.header[n].casefold(): [n] for n in range(ranking.tasks[0], len(texts))}
+            known["tasks"] = list(ranking.tasks)
             return [*range(ranking.tasks[0]), *(n for name in self.columns for n in known.get(name.casefold(), ()))]
         usual = [n for n in filled if n not in ranking.on_request]
         meanings = {

@@ -7,7 +7,8 @@ import numpy as np
 from lavis_cl.metrics.paired import Differences, paired_interval
 from lavis_cl.metrics.predictions import Prediction, by_task, scores_by_id
 from lavis_cl.metrics.tally import COMPOSITIONAL, GENERAL, general_after
-from lavis_cl.reports.comparison import Comparison, Entry
+from lavis_cl.reports.comparison import Comparison
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.markup import Cell, Table
 
 _Test = tuple[str, ...]  # its name, and for a compositional one its scorer and the checksum of its questions

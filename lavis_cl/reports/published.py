@@ -9,7 +9,8 @@ import yaml
 from pydantic import BaseModel
 
 from lavis_cl.config.settings import flattened
-from lavis_cl.reports.comparison import Comparison, Entry
+from lavis_cl.reports.comparison import Comparison
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.markup import Cell, Spread, Table
 
 _ORACLE = "oracle"
@@ -81,9 +82,8 @@ def obstacle(run: Entry, source: Source) -> str | None:
 
 
 def _figures(run: Entry) -> dict[str, float | None]:
-    composed = {key[0]: figures["accuracy"] for key, figures in run.compositional.items()}
     oracle = {_ORACLE: sum(run.oracle.values()) / len(run.oracle)} if run.oracle else {}
-    return run.by_task(run.results.matrix[-1]) | composed | oracle | run.results.metrics
+    return run.by_task(run.results.matrix[-1]) | run.compositional_accuracies | oracle | run.results.metrics
 
 
 def _rows(comparison: Comparison, source: Source) -> Iterator[list[Cell]]:

@@ -12,7 +12,8 @@ import jinja2
 from lavis_cl.errors import UserError
 from lavis_cl.reports import plots
 from lavis_cl.reports.across import by_answers, by_backbone
-from lavis_cl.reports.comparison import Comparison, Entry, compare
+from lavis_cl.reports.comparison import Comparison, compare
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.examples import galleries
 from lavis_cl.reports.figures import charts
 from lavis_cl.reports.look import Look

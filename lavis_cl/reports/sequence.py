@@ -8,7 +8,7 @@ from lavis_cl.config.roles import BINDING, SCORING
 from lavis_cl.metrics.predictions import Prediction
 from lavis_cl.metrics.scorers import PER_TASK
 from lavis_cl.metrics.tally import CHECKPOINT, ZERO_SHOT, after_task, is_row
-from lavis_cl.reports.comparison import Entry, settings_with
+from lavis_cl.reports.entry import Entry, settings_with
 from lavis_cl.seeds import short_hash
 from lavis_cl.storage.results import Results, TrainingLog
 from lavis_cl.storage.stored_run import StoredRun
@@ -25,7 +25,7 @@ def whole(run: R) -> R:
 
 def join(
     new: StoredRun, old: StoredRun, logs: Sequence[TrainingLog], scored: Mapping[int, Sequence[StoredRun]]
-) -> Results:
+) -> None:
     """`scored` has the evaluations of the old tests, by how many of the new tasks had been learned. `logs` are those of
     the old tasks' training."""
     before, added = scored[0], new.results
@@ -71,7 +71,7 @@ def join(
             else added.continued_from[-1].sha256,
         }
     )
-    return StoredRun(new.path / SEQUENCE).write_copy(results, stages, new)
+    StoredRun(new.path / SEQUENCE).write_copy(results, stages, new)
 
 
 def _earlier_rows(old: StoredRun, before: Sequence[Results], tasks: Sequence[str]) -> list[list[Prediction]]:

@@ -8,12 +8,14 @@ from typing import Any
 
 from lavis_cl.metrics.predictions import error_of_mean, scores_by_id, standard_error
 from lavis_cl.metrics.tally import GENERAL
-from lavis_cl.reports.comparison import Comparison, Entry, Variant, grouped
+from lavis_cl.reports.comparison import Comparison, Variant, grouped
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.markup import Cell, Ranking, Spread, Table
 from lavis_cl.reports.paired import paired
 from lavis_cl.storage.results import Results
 
 _METRICS = ("AP", "AF", "FAA", "CAA", "FFM", "BWT", "Gain", "MFT", "MFN", "MAA", "FWT")
+MAIN_COLUMNS = (*_METRICS, "Routing", "Runs")  # after those of the tasks
 _USUAL_METRICS = {  # by benchmark, as its own papers have them
     **dict.fromkeys(("uco_vqa", "uco_gqa"), ("FAA", "CAA", "FFM")),
     **dict.fromkeys(("coin", "ucit", "mllm_dcl"), ("MFT", "MFN", "MAA", "BWT")),
@@ -64,7 +66,7 @@ def _main(comparison: Comparison) -> Table:
         f"Accuracy (%) on the {_SPLITS[results.split]} questions after the last task, by the scorer {results.scorer}."
     )
     caption = " ".join([scored + comparison.spread_note, *comparison.notes])
-    header, rows = ["Method", *comparison.tasks, *_METRICS, "Routing", "Runs"], [[*bare, None, None], *rows]
+    header, rows = ["Method", *comparison.tasks, *MAIN_COLUMNS], [[*bare, None, None], *rows]
     return Table("main", comparison.title, caption, header, rows, comparison.remarks, _ranking(comparison, further=1))
 
 
@@ -170,14 +172,17 @@ def _novel_composition(comparison: Comparison) -> Table:
     metrics = {"ap_reported": "AP", "af_reported": "AF", "ap": "AP, all", "af": "AF, all"}
     columns = [(kind, key) for kind in ("novel", "seen") for key in metrics]
     rows: list[list[Cell]] = []
+    rivals = []
     for variant in comparison.variants:
         tests = [test for run in variant.runs if (test := run.results.novel_composition)]
         if len(tests) == len(variant.runs):
             groups = " ".join(f"G{group}" for group in sorted({test["group"] for test in tests}))
+            rivals += [len(rows)] if variant.runs[0].is_sequence else []
             rows.append([variant.label, groups, *(Spread.of(t[kind][key] for t in tests) for kind, key in columns)])
     header = ["Method", "Held out", *(f"{kind} {metrics[key]}" for kind, key in columns)]
     caption = f"AP and AF over VQACL's six reported tasks, and over all tasks after the first.{comparison.spread_note}"
-    return Table("novel_composition", "Novel compositions", caption, header, rows)
+    ranking = Ranking((), range(2, len(header)), rivals)
+    return Table("novel_composition", "Novel compositions", caption, header, rows, ranking=ranking)
 
 
 def _expert_rows(variant: Variant) -> Iterator[tuple[str, list[Mapping[str, float]]]]:

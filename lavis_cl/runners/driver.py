@@ -18,6 +18,7 @@ from lavis_cl.runners.fairness import check_fair, check_held_out, teachers
 from lavis_cl.runners.preflight import check_data, check_records, check_training
 from lavis_cl.runners.process_group import process_group
 from lavis_cl.seeds import seed_everything
+from lavis_cl.storage.checkpoint import NO_CHECKPOINT
 from lavis_cl.storage.results import Checksums, EarlierRun, Results
 from lavis_cl.storage.run_folder import RunFolder
 from lavis_cl.storage.stored_run import StoredRun
@@ -35,18 +36,18 @@ def evaluate(
     experiment: Experiment, benchmark: Benchmark | None = None, model: ContinualModel | None = None
 ) -> Results:
     """Scores `model.checkpoint`, on the configured tasks that it has learned."""
+    return evaluation(experiment, benchmark, model)[0]
+
+
+def evaluation(
+    experiment: Experiment, benchmark: Benchmark | None = None, model: ContinualModel | None = None
+) -> tuple[Results, StoredRun]:
+    """`evaluate`, with the folder that holds the predictions."""
     with (
         process_group(experiment.device),
         _runner(experiment, benchmark or evaluation_data(experiment), model) as runner,
     ):
-        return runner.evaluate()
-
-
-def evaluation(experiment: Experiment) -> StoredRun:
-    """`evaluate`, for a caller that needs the predictions too."""
-    with process_group(experiment.device), _runner(experiment, evaluation_data(experiment), None) as runner:
-        runner.evaluate()
-        return runner.folder
+        return runner.evaluate(), runner.folder
 
 
 def training_data(experiment: Experiment) -> Benchmark:
@@ -62,7 +63,7 @@ def training_data(experiment: Experiment) -> Benchmark:
 def evaluation_data(experiment: Experiment) -> Benchmark:
     checkpoint, builder = experiment.checkpoint, experiment.builder
     if not checkpoint:
-        raise UserError("model.checkpoint is not set; add --options model.checkpoint=RUN_FOLDER")
+        raise UserError(NO_CHECKPOINT)
     experiment.model.check_fits(checkpoint)
     checkpoint.read_tensors()  # so that damage shows before the zero-shot pass
     check_fair(checkpoint, builder, experiment.run.eval_split)

@@ -1,7 +1,8 @@
 """What an optimiser step is made of: the optimiser, accumulation and the exchange of gradients."""
 
 import heapq
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -33,15 +34,36 @@ class _Trainable(nn.Module):
 
 
 class Objective:
-    """The gradient of one update, over all ranks and accumulated batches."""
+    """Steps the optimiser with the gradient over all ranks and accumulated batches."""
 
     def __init__(self, model: ContinualModel, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer, self._model = optimizer, model
         self.parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._trainable = _Trainable(model, self.parameters)
         self._loss: Any = self._trainable
         if get_world_size() > 1:
             # An adapter can sit out a batch, as the question writer does when all its samples are fused ones.
             self._loss = DistributedDataParallel(self._trainable, find_unused_parameters=True)
+
+    def step(
+        self, batches: Sequence[tuple[Batch, float]], max_grad_norm: float | None
+    ) -> tuple[dict[str, float], list[Any]]:
+        """Takes each of the method's updates. Returns this rank's terms of the loss, and its notes."""
+        terms: dict[str, float] = {}
+        notes = []
+        for update in range(len(self._model.method.updates())):
+            found, its_notes = self.backward(batches, update)
+            norm = nn.utils.clip_grad_norm_(self.parameters, max_grad_norm or math.inf)
+            numbers = [number.double().to(self._model.device) for number in (norm, *found.values())]
+            norm, *values = torch.stack(numbers).tolist()  # the step's one wait for the device
+            its_terms, loss = dict(zip(found, values, strict=True)), sum(values)
+            if not math.isfinite(loss + norm):
+                raise UserError(f"the loss is {loss:g} and the gradient's norm is {norm:g}; the checkpoints are intact")
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            add_terms(terms, its_terms)
+            notes += its_notes
+        return terms, notes
 
     def backward(self, batches: Sequence[tuple[Batch, float]], update: int) -> tuple[dict[str, Tensor], list[Any]]:
         """Returns this rank's weighted terms, still on the device, and its notes."""
@@ -54,6 +76,11 @@ class Objective:
             terms |= {name: terms.get(name, 0) + weight * term for name, term in output["terms"].items()}
             notes += output["notes"] if weight else []
         return terms, notes
+
+
+def add_terms(totals: dict[str, float], terms: Mapping[str, float], weight: float = 1.0) -> None:
+    for name, value in terms.items():
+        totals[name] = totals.get(name, 0.0) + weight * value
 
 
 def build_optimizer(model: ContinualModel, run: RunSettings) -> torch.optim.AdamW:

@@ -4,16 +4,14 @@ import hashlib
 import math
 import signal
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import closing
-from typing import Any
 
 import torch
-from torch import nn
 
 from lavis_cl.config.run import RunSettings
 from lavis_cl.datasets.records import Record
-from lavis_cl.errors import Stopped, UserError, error_context
+from lavis_cl.errors import Stopped, error_context
 from lavis_cl.methods.base import Batch, Step
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.progress import progress
@@ -21,7 +19,7 @@ from lavis_cl.ranks import gather, get_rank, get_world_size
 from lavis_cl.runners.batch_sizes import TRAIN
 from lavis_cl.runners.batches import BatchSource
 from lavis_cl.runners.best_step import copy_of, go_back
-from lavis_cl.runners.optimization import Objective, build_optimizer, fit_batch_size
+from lavis_cl.runners.optimization import Objective, add_terms, build_optimizer, fit_batch_size
 from lavis_cl.runners.schedules import Schedule
 from lavis_cl.runners.snapshots import Snapshots
 from lavis_cl.runners.steps import ByGroup, plan_epoch
@@ -135,14 +133,12 @@ class Training:
                     ):
                         schedule.set_step(at.steps - before)
                         loaded = [(self._source.with_targets(next(batches)), micro.weight) for micro in step]
-                        self._step(objective, optimizer, loaded, first_epoch + epoch)
+                        self._step(objective, loaded, first_epoch + epoch)
         return sum(parameter.numel() for parameter in objective.parameters), schedule.warmup_steps
 
-    def _step(
-        self, objective: Objective, optimizer: torch.optim.Optimizer, batches: Sequence[tuple[Batch, float]], epoch: int
-    ) -> None:
-        method, at = self._model.method, self._at
-        terms, notes = self._update(objective, optimizer, batches)
+    def _step(self, objective: Objective, batches: Sequence[tuple[Batch, float]], epoch: int) -> None:
+        method, at, optimizer = self._model.method, self._at, objective.optimizer
+        terms, notes = objective.step(batches, self._run.max_grad_norm)
         at.steps += 1
         records = [record for batch, weight in batches if weight for record in batch.records]
         # Clocks and signals differ between ranks, so they go round with the rest, and all ranks act alike.
@@ -157,9 +153,9 @@ class Training:
 
         means: dict[str, float] = {}
         for theirs in all_terms:
-            _add(means, theirs, 1 / len(shares))
+            add_terms(means, theirs, 1 / len(shares))
         at.epoch_totals[epoch] += sum(means.values())
-        _add(at.term_totals, means)
+        add_terms(at.term_totals, means)
         if at.loss_totals:
             at.loss_totals[self._stretch(at.steps - 1)] += sum(means.values())
         self._curves.after_step(means, optimizer.param_groups[0]["lr"])
@@ -173,34 +169,9 @@ class Training:
             saved = f"task '{self._task.name}' is saved after step {at.steps} of {self._steps}"
             raise Stopped(f"Stopped by {signal.Signals(number).name}: {saved}", number)
 
-    def _update(
-        self, objective: Objective, optimizer: torch.optim.Optimizer, batches: Sequence[tuple[Batch, float]]
-    ) -> tuple[dict[str, float], list[Any]]:
-        """Takes the method's updates. Returns this rank's terms of the loss, and its notes."""
-        terms: dict[str, float] = {}
-        notes = []
-        for update in range(len(self._model.method.updates())):
-            found, its_notes = objective.backward(batches, update)
-            norm = nn.utils.clip_grad_norm_(objective.parameters, self._run.max_grad_norm or math.inf)
-            numbers = [number.double().to(self._model.device) for number in (norm, *found.values())]
-            norm, *values = torch.stack(numbers).tolist()  # the step's one wait for the device
-            its_terms, loss = dict(zip(found, values, strict=True)), sum(values)
-            if not math.isfinite(loss + norm):
-                raise UserError(f"the loss is {loss:g} and the gradient's norm is {norm:g}; the checkpoints are intact")
-            optimizer.step()
-            optimizer.zero_grad()
-            _add(terms, its_terms)
-            notes += its_notes
-        return terms, notes
-
 
 def _checksum(groups: ByGroup) -> str:
     digest = hashlib.sha256()
     for record in (record for records in groups.values() for record in records):
         digest.update(repr((record.id, record.image, record.question, tuple(record.answers))).encode())
     return digest.hexdigest()
-
-
-def _add(totals: dict[str, float], terms: Mapping[str, float], weight: float = 1.0) -> None:
-    for name, value in terms.items():
-        totals[name] = totals.get(name, 0.0) + weight * value

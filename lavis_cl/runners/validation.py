@@ -14,6 +14,11 @@ from lavis_cl.runners.scoring import predict
 from lavis_cl.seeds import seeded
 
 
+def validating_expert(model: ContinualModel) -> int | None:
+    """A router may not know a task before it has ended, so the task's own expert answers, if it has one."""
+    return len(model.method.tasks) - 1 if answers_by_expert(model.method) else None
+
+
 class Validation:
     def __init__(
         self,
@@ -29,8 +34,7 @@ class Validation:
     def score(self) -> float:
         """The mean over the tasks being learned. Training goes on as if this had not run."""
         model, scores = self._model.eval(), []
-        # A router may not know the task before it has ended, so the task's own expert answers.
-        expert = len(model.method.tasks) - 1 if answers_by_expert(model.method) else None
+        expert = validating_expert(model)
         with seeded("validation", device=model.device):
             for task in self._tasks:
                 shards = self._benchmark.splits["val"][task]

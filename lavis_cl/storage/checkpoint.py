@@ -20,6 +20,7 @@ from lavis_cl.storage.results import EarlierRun, TrainingRecord
 from lavis_cl.storage.state import FORMAT_VERSION, METADATA, SavedState, StateMetadata
 from lavis_cl.storage.stored_run import StoredRun
 
+NO_CHECKPOINT = "model.checkpoint is not set; add --options model.checkpoint=RUN_FOLDER"
 logger = logging.getLogger(__name__)
 
 

@@ -23,10 +23,8 @@ class FeatureCache:
     """Entries are named by the image's hash, in a folder named by `origin`: all else that the features depend on."""
 
     def __init__(self, root: Path, origin: dict[str, object], budget_gb: float) -> None:
-        name = hashlib.sha256(json.dumps([FORMAT_VERSION, origin], sort_keys=True, default=str).encode()).hexdigest()[
-            :16
-        ]
-        self.folder = root / name
+        described = json.dumps([FORMAT_VERSION, origin], sort_keys=True, default=str)
+        self.folder = root / hashlib.sha256(described.encode()).hexdigest()[:16]
         used = from_first_rank(lambda: sum(path.stat().st_size for path in self.folder.glob("*/*.features")))
         self._room = (budget_gb * 10**9 - used) / get_world_size()
         self._full = False
@@ -46,8 +44,7 @@ class FeatureCache:
     def put(self, image_sha256: str, features: Tensor | dict[str, Tensor]) -> None:
         if self._full:
             return
-        data = tensor_bytes(features if isinstance(features, dict) else {"features": features})
-        entry = data + _checksum(image_sha256, data)
+        entry = entry_bytes(image_sha256, features)
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             if len(entry) > min(self._room, shutil.disk_usage(self.folder).free - SPARE_BYTES):
@@ -61,6 +58,11 @@ class FeatureCache:
 
     def _path(self, image_sha256: str) -> Path:
         return self.folder / image_sha256[:2] / f"{image_sha256}.features"
+
+
+def entry_bytes(image_sha256: str, features: Tensor | dict[str, Tensor]) -> bytes:
+    data = tensor_bytes(features if isinstance(features, dict) else {"features": features})
+    return data + _checksum(image_sha256, data)
 
 
 def _checksum(image_sha256: str, data: bytes) -> bytes:

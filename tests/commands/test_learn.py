@@ -9,7 +9,7 @@ from lavis_cl import TrainedModel
 from lavis_cl.backbones import Backbone
 from lavis_cl.cli import main
 from lavis_cl.errors import UserError
-from tests.tiny_runs import adapter, config, results, same, tensors, train
+from tests.tiny_runs import ONE_TASK, adapter, config, results, same, tensors, train
 
 pytestmark = pytest.mark.slow
 
@@ -145,3 +145,20 @@ def test_with_the_old_tests_the_report_has_the_whole_sequence(finished_run, tmp_
     assert joined["metrics"]["af"] == pytest.approx((max(a, b) - d + c - e) / 2, abs=0.02)
     assert main(["report", str(tmp_path / "new"), "--out", str(tmp_path / "report")]) == 0
     assert "count,location,shape,AP,AF" in (tmp_path / "report/tables/main.csv").read_text()
+
+
+def test_the_sequence_is_whole_although_the_old_run_kept_one_checkpoint(tmp_path):
+    train(tmp_path / "old", *ONE_TASK, "run.keep_checkpoints=1")
+    files = [f"--{s}={write_file(tmp_path / s / 'x.csv', s, 'shape', 'color')}" for s in ("train", "test")]
+    assert main(["learn", str(tmp_path / "old"), *files, "--old-benchmark", "--out", str(tmp_path / "new")]) == 0
+    assert [len(row) for row in results(tmp_path / "new/sequence")["matrix"]] == [1, 2, 3]
+
+
+def test_scores_on_training_questions_never_join_those_on_test_questions(tmp_path, caplog):
+    train(tmp_path / "old", *ONE_TASK)
+    file = write_file(tmp_path / "train/x.csv", "train", "shape")
+    assert (
+        main(["learn", *map(str, [tmp_path / "old", "--train", file, "--old-benchmark", "--out", tmp_path / "new"])])
+        == 0
+    )
+    assert "reported apart" in caplog.text and not (tmp_path / "new/sequence").exists()

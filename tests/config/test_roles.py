@@ -12,7 +12,8 @@ from lavis_cl.config.settings import POSITIVE, flattened, parse_settings, with_d
 from lavis_cl.datasets.registry import BUILDERS
 from lavis_cl.methods.registry import METHODS
 from lavis_cl.models.registry import architectures
-from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.comparison import compare
+from lavis_cl.reports.entry import Entry
 from lavis_cl.storage.first_release import UNSTATED, with_roles
 from tests.tiny_runs import ONE_TASK, results, train
 

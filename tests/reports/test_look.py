@@ -3,7 +3,8 @@
 import pytest
 
 from lavis_cl.errors import UserError
-from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.comparison import compare
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.look import Look
 from lavis_cl.reports.markup import Best, Spread, to_latex, to_markdown
 from lavis_cl.reports.tables import tables

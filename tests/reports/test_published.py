@@ -4,7 +4,8 @@ from lavis_cl.datasets.registry import BUILDERS
 from lavis_cl.methods.registry import METHODS
 from lavis_cl.models.registry import CONFIGS
 from lavis_cl.reports import published
-from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.comparison import compare
+from lavis_cl.reports.entry import Entry
 
 
 def test_the_figures_name_real_things_and_add_up():

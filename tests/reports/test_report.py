@@ -12,7 +12,8 @@ import pytest
 from lavis_cl.cli import main
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.reports import plots
-from lavis_cl.reports.comparison import Entry, compare
+from lavis_cl.reports.comparison import compare
+from lavis_cl.reports.entry import Entry
 from lavis_cl.reports.figures import charts
 from lavis_cl.reports.markup import Spread
 from lavis_cl.runners import driver

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from lavis_cl.errors import Stopped
-from lavis_cl.runners.training import Training
+from lavis_cl.runners.optimization import Objective
 from lavis_cl.runners.validation import Validation
 from lavis_cl.storage.curves import WeightsAndBiases
 from tests.runners.test_resume import assert_same_run, on_call
@@ -20,7 +20,7 @@ CONSTANT_RATE = ["run.warmup_steps=0", "run.min_lr=0.05"]
 
 
 def stop_at(update, folder, *options):
-    with on_call(Training, "_update", update, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(Stopped):
+    with on_call(Objective, "step", update, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(Stopped):
         train(folder, *options)
 
 

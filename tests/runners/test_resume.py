@@ -20,6 +20,7 @@ from lavis_cl.errors import Stopped, UserError
 from lavis_cl.methods import Vanilla
 from lavis_cl.methods.dual_moe import DualMoE
 from lavis_cl.runners import driver, scoring
+from lavis_cl.runners.optimization import Objective
 from lavis_cl.runners.stopping import deferring_signals
 from lavis_cl.runners.training import Training
 from lavis_cl.storage.journal import Journal
@@ -64,7 +65,7 @@ def assert_same_run(first, second, tasks=3):
 def interrupted(tmp_path_factory):
     """After the second step of the second task."""
     folder = tmp_path_factory.mktemp("interrupted")
-    with on_call(Training, "_update", 4 + 2, interrupt):
+    with on_call(Objective, "step", 4 + 2, interrupt):
         assert main(["train", "--cfg-path", str(PROJECT), "--options", *options(folder, "run.tensorboard=true")]) == 130
     return folder
 
@@ -141,7 +142,7 @@ def test_object_groups_augmentation_and_drawn_targets_resume_exactly(tmp_path, s
     with patch.object(Training, "run", in_groups):
         train(tmp_path / "whole", *settings)
         for steps in (step // 2, step - step // 2):
-            with on_call(Training, "_update", steps, interrupt), pytest.raises(Stopped):
+            with on_call(Objective, "step", steps, interrupt), pytest.raises(Stopped):
                 train(tmp_path / "run", *settings)
         train(tmp_path / "run", *settings)
     assert_same_run(tmp_path / "run", tmp_path / "whole", tasks=1)

@@ -44,6 +44,11 @@ class Blip2Backbone(Backbone):
     def project(self, queries: Tensor) -> Tensor:
         """(batch, queries, the Q-Former's width) -> (batch, queries, the language model's width)."""
 
+    @property
+    def _bridge(self) -> tuple[str, ...]:
+        """The modules between the ViT and the language model, whose weights are in LAVIS's `pretrained` file."""
+        return "ln_vision", "Qformer", "query_tokens", f"{self.LANGUAGE}_proj"
+
     def _as_in_lavis(self, config: Any) -> Any:
         """The language model's configuration, with any change that LAVIS makes to it."""
         return config

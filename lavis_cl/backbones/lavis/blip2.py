@@ -96,8 +96,7 @@ class LavisBlip2(Blip2Backbone):
         if missing:
             raise misfit(source, f"it lacks {missing[0]}")
         self.add_module(f"{self.LANGUAGE}_model", model)
-        bridge = ("ln_vision", "Qformer", "query_tokens", f"{self.LANGUAGE}_proj")
-        load_weights(self, read_weights(self.settings.pretrained), self.settings.pretrained, needed=bridge)
+        load_weights(self, read_weights(self.settings.pretrained), self.settings.pretrained, needed=self._bridge)
 
     def _load_from_hub(self, stored: HubBlip2) -> None:
         self.settings.check_patches(stored.vit_config)

@@ -92,8 +92,7 @@ class TransformersBlip2(Blip2Backbone):
         allocate(self)
         patches = self.vision_model.embeddings.num_patches
         load_weights(self, read_vit(vit_source, patches), vit_source, ["visual_encoder"], self.stored_name)
-        bridge = ("ln_vision", "Qformer", "query_tokens", f"{self.LANGUAGE}_proj")
-        load_weights(self, read_weights(bridge_source), bridge_source, bridge, self.stored_name)
+        load_weights(self, read_weights(bridge_source), bridge_source, self._bridge, self.stored_name)
 
     def _take_vision(self, model: Any) -> None:
         self.query_tokens = model.query_tokens
