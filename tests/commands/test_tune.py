@@ -36,7 +36,7 @@ def test_the_best_on_validation_data_is_the_only_one_tested(tmp_path, capsys):
         (["--methods", "vanilla"], "nothing to choose"),
         (["--methods", "er memory_size=3,many"], "memory_size"),
         (["--methods", "er memory_size=3,4", "--while-tuning", "run.eval_split=test"], "run.eval_split"),
-        (["--methods", "er memory_size=3,4", "--label", "err=Replay"], "did you mean 'er'"),
+        (["--methods", "er memory_size=3,4", "--label", "err", "Replay"], "did you mean 'er'"),
         (["--methods", "er memory_size=3,4", "--columns", "ap", "tasks", "BWD"], "did you mean 'BWT'"),
     ],
 )
