@@ -37,17 +37,19 @@ GRID: dict[str, tuple[str, tuple[float, ...]]] = {
 }
 
 
-if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
-    folder, given = Path(sys.argv[1]), sys.argv[2:]
+def compare(folder: Path, given: list[str]) -> int:
     methods = [f"{method} {key}={','.join(map(str, values))}" for method, (key, values) in GRID.items()]
+    (folder / "tuning").mkdir(parents=True, exist_ok=True)
     for answers in ("original", "disjoint"):  # both take the settings that were chosen with the original answers
-        (folder / "tuning").mkdir(parents=True, exist_ok=True)
         (folder / answers).mkdir(exist_ok=True)
         if not (trials := folder / answers / "tuning").exists():
             trials.symlink_to("../tuning")
         runs = ["--methods", *methods, "--seeds", "0", "1", "2", "--while-tuning", "datasets.scenes.answers=original"]
         options = ["--options", *given, f"datasets.scenes.answers={answers}"]
         if status := main(["tune", "--cfg-path", PROJECT, "--out", str(folder / answers), *runs, *options]):
-            sys.exit(status)
+            return status
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(compare(Path(sys.argv[1]), sys.argv[2:]) if len(sys.argv) > 1 else __doc__)

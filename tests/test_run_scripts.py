@@ -72,6 +72,16 @@ def test_the_scenes_comparison_gives_every_method_three_settings():
     assert {method.split()[0]: len(set(values)) for method, (_, values) in grid.items()} == ours
 
 
+def test_the_scenes_comparison_tunes_once_for_both_kinds_of_answer(tmp_path):
+    script = runpy.run_path(str(CHECKOUT / "run_scripts/compare_scenes.py"))
+    small = [f"datasets.scenes.{key}" for key in ("task_order=[shape]", "train_scenes=8", "test_scenes=2")]
+    with patch.dict(script["GRID"], {"vanilla": script["RATES"]}, clear=True):
+        assert script["compare"](tmp_path, [*small, "run.max_epoch=1"]) == 0
+    folders = ("tuning", "original", "disjoint")
+    assert [len([*(tmp_path / name).glob("runs/*/*/results.json")]) for name in folders] == [3, 3, 3]
+    assert all((tmp_path / name / "report/index.html").exists() for name in folders[1:])
+
+
 def test_a_checkpoint_grows_as_the_experts_do(tmp_path):
     first, *_, last = long_sequence.measure(tmp_path, tasks=6)
     grown = {key: last[key] - first[key] for key in first}
