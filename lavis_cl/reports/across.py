@@ -59,7 +59,7 @@ def _by_backbone(group: Sequence[Comparison]) -> Table:
     for one, fused, plain in ((it, *pair) for it in group for pair in it.fusion_pairs()):
         family = fused.runs[0].base_method
         rivals = [
-            v for other in group for v in other.variants if v.runs[0].is_sequence and v.runs[0].base_method != family
+            v for other in group for v in other.variants if v.learns_in_sequence and v.runs[0].base_method != family
         ]
         if oracles := [run.oracle for run in fused.runs if run.oracle]:
             rows.append([one.backbone, f"{fused.label}: any expert right", *per_task(tasks, oracles)])

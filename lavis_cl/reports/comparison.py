@@ -34,6 +34,11 @@ class Variant:
     def method(self) -> str:
         return self.runs[0].results.method["name"]
 
+    @property
+    def learns_in_sequence(self) -> bool:
+        """It asks how the model was trained, so an evaluation of a checkpoint counts as its run does."""
+        return len(self.runs[0].trained.training) > 1 or len(self.runs[0].results.tasks) == 1
+
 
 @dataclass
 class Comparison:
@@ -83,11 +88,7 @@ class Comparison:
     @property
     def rivals(self) -> list[int]:
         """The variants that learn in sequence, by their index."""
-        return [
-            n
-            for n, variant in enumerate(self.variants)
-            if len(variant.runs[0].trained.training) > 1 or len(self.tasks) == 1
-        ]
+        return [n for n, variant in enumerate(self.variants) if variant.learns_in_sequence]
 
     def fusion_pairs(self) -> list[tuple[Variant, Variant]]:
         """The variants that differ in knowledge fusion alone, with it and without."""

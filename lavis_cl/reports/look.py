@@ -24,6 +24,11 @@ _MEANINGS = {
 _CHOOSABLE = ("main", "corrected", "by_backbone")
 
 
+def _check_labelled(names: Collection[str], known: Collection[str]) -> None:
+    for name in set(names) - set(known):
+        raise unknown("method in --label", name, known)
+
+
 @dataclass
 class Look:
     labels: Mapping[str, str] = field(default_factory=dict)  # by a method's name, or by a row's whole label
@@ -32,8 +37,7 @@ class Look:
 
     def check_ahead(self, methods: Collection[str], tasks: Collection[str]) -> None:
         """As far as the names can be checked before any run has finished."""
-        for name in {label.partition(" (")[0] for label in self.labels} - set(methods):
-            raise unknown("method in --label", name, methods)
+        _check_labelled({label.partition(" (")[0] for label in self.labels}, methods)
         self._check_columns([*tasks, *MAIN_COLUMNS])
 
     def _check_columns(self, names: Sequence[str]) -> None:
@@ -44,9 +48,7 @@ class Look:
 
     def check_labels(self, comparisons: Sequence[Comparison]) -> None:
         variants = [variant for comparison in comparisons for variant in comparison.variants]
-        known = {name for variant in variants for name in (variant.key, variant.method)}
-        for name in self.labels.keys() - known:
-            raise unknown("method in --label", name, known)
+        _check_labelled(self.labels, {name for variant in variants for name in (variant.key, variant.method)})
 
     def named(self, comparison: Comparison) -> Comparison:
         return replace(comparison, variants=[replace(v, label=self._label(v)) for v in comparison.variants])

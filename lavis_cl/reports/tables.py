@@ -94,7 +94,7 @@ def _general(comparison: Comparison) -> Table:
         rows.append([label, fmean(bare.zero_shot), None, None, bare.general.zero_shot, None, None, None])
         for variant in comparison.variants:
             if figures := [_gains_and_costs(run) for run in variant.runs if run in runs]:
-                rivals += [len(rows)] if variant.runs[0].is_sequence else []
+                rivals += [len(rows)] if variant.learns_in_sequence else []
                 rows.append([variant.label, *map(Spread.of, zip(*figures, strict=True))])
     caption = (
         "In percent, after the last task. General questions belong to no task, and the declined ones among them were "
@@ -177,7 +177,7 @@ def _novel_composition(comparison: Comparison) -> Table:
         tests = [test for run in variant.runs if (test := run.results.novel_composition)]
         if len(tests) == len(variant.runs):
             groups = " ".join(f"G{group}" for group in sorted({test["group"] for test in tests}))
-            rivals += [len(rows)] if variant.runs[0].is_sequence else []
+            rivals += [len(rows)] if variant.learns_in_sequence else []
             rows.append([variant.label, groups, *(Spread.of(t[kind][key] for t in tests) for kind, key in columns)])
     header = ["Method", "Held out", *(f"{kind} {metrics[key]}" for kind, key in columns)]
     caption = f"AP and AF over VQACL's six reported tasks, and over all tasks after the first.{comparison.spread_note}"

@@ -7,7 +7,7 @@ import pytest
 from lavis_cl.cli import main
 from lavis_cl.methods.parts.open_router import OpenRouter, describe
 from tests.made_up_files import write_photo
-from tests.tiny_runs import predictions, train
+from tests.tiny_runs import command, predictions, train
 
 WORDS = ["red", "green", "blue", "big", "small", "left", "right", "old", "new", "tall"]
 
@@ -97,3 +97,10 @@ def test_a_run_scores_general_questions_and_leaves_them_to_the_bare_backbone(tmp
     )
     assert "100.00" in (tmp_path / "report/tables/general.md").read_text()
     assert ",general," in (tmp_path / "report/tables/paired.csv").read_text()
+
+    saved = ["model.method.name=vanilla", f"model.checkpoint={tmp_path}/vanilla", *options]
+    assert main(["evaluate", *command(tmp_path / "vanilla", *saved)[1:]]) == 0
+    runs = [tmp_path / "open_moe", *(tmp_path / "vanilla/evaluations").iterdir()]
+    assert main(["report", *map(str, runs), "--out", str(tmp_path / "report")]) == 0
+    rows = (tmp_path / "report/tables/general.md").read_text().splitlines()
+    assert "**0.00**" in next(row for row in rows if "Fine-tuning" in row)  # an evaluation competes, as its run does
