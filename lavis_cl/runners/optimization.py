@@ -58,7 +58,7 @@ class Objective:
             norm, *values = torch.stack(numbers).tolist()  # the step's one wait for the device
             its_terms, loss = dict(zip(found, values, strict=True)), sum(values)
             if not math.isfinite(loss + norm):
-                raise UserError(f"the loss is {loss:g} and the gradient's norm is {norm:g}; the checkpoints are intact")
+                raise UserError(f"the loss is {loss:g} and the gradient's norm is {norm:g}; no checkpoint is harmed")
             self.optimizer.step()
             self.optimizer.zero_grad()
             add_terms(terms, its_terms)
