@@ -37,16 +37,20 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Reply:
     answer: str
-    written: str  # by the model: with disjoint answers, it has the task's prefix or code
-    expert: str | None  # the task whose expert answered, for methods that route
-    confidence: float | None  # the router's probability for that expert
-    declined: bool = False  # the router left the question to the bare backbone
+    written: str
+    """The text as the model wrote it. With disjoint answers, it still has the task's prefix or code."""
+    expert: str | None
+    """The task whose expert answered, for methods that route."""
+    confidence: float | None
+    """The router's probability for that expert."""
+    declined: bool = False
+    """Whether the router left the question to the bare backbone."""
 
 
 class TrainedModel:
     @naming_keys()
     def __init__(self, run: str | Path, options: Sequence[str] = ()) -> None:
-        """From a run's folder, or one of its checkpoints, with the settings of its training except for `options`."""
+        """Loads a run's folder, or one of its checkpoints. `options` change the settings that it was trained with."""
         refuse_options(options, "model.checkpoint")
         checkpoint = Checkpoint.find(Path(run))
         stored = checkpoint.project()
@@ -69,7 +73,7 @@ class TrainedModel:
         return next(self.ask_each([(image, question)], instruction))
 
     def ask_each(self, pairs: Iterable[tuple[Picture | None, str]], instruction: str | None = None) -> Iterator[Reply]:
-        """For (image, question) pairs, in batches of `run.batch_size_eval`. `instruction` replaces the model's."""
+        """Answers (image, question) pairs in batches of `run.batch_size_eval`. `instruction` replaces the model's."""
         left, instruction = iter(pairs), self._instruction if instruction is None else instruction
         if instruction is None and self._has_instructions:
             logger.warning("The tasks were learned with different instructions. As none is given, the model's is used.")
@@ -87,7 +91,7 @@ class TrainedModel:
                 yield Reply(plain, answer.text, expert, confidence, bool(answer.declined))
 
     def write_questions(self, image: Picture, expert: str, count: int = 5) -> list[str]:
-        """Up to `count` different ones, of the kind that the expert of that task has learned. `run.seed` fixes them."""
+        """Writes up to `count` different questions of the kind that `expert` has learned. `run.seed` fixes them."""
         if expert not in self.tasks:
             raise unknown("expert", expert, self.tasks)
         if count < 1:
