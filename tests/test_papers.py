@@ -92,7 +92,8 @@ def test_learning_to_compose(tmp_path, small_vlm):
     assert holds(report, [name for _, names in listed("Learning to Compose") for name in names])
     rows = list(csv.DictReader((report / "tables/by_backbone.csv").read_text("utf-8-sig").splitlines()))
     methods = [row for row in rows if row["coco_gqa"] and "Improvement" not in row["Method"]]
-    assert [row["Backbone"][:5] for row in methods] == ["vl_t5"] * 7 + ["hf_vl"] * 8 + ["blip2"] * 7
+    backbones = ["Tiny VL-T5"] * 7 + ["LLaVA-7B (untuned)"] * 8 + ["Tiny BLIP-2"] * 7
+    assert [row["Backbone"] for row in methods] == backbones
     fused = next(row for row in methods if "fusion=true" in row["Method"])
     best = max(float(row["AP"]) for row in methods if not row["Method"].startswith(("dual_moe", "joint")))
     assert [row["Method"] for row in rows[-2:]] == ["Improvement", "Self Improvement"]
