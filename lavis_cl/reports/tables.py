@@ -134,7 +134,9 @@ def _standard_errors(comparison: Comparison) -> Table:
         errors = _sampling_errors(tasks, [scores(run.final_predictions) for run in variant.runs])
         rows.append([variant.label, *errors, over_runs])
     rows.append(["(questions)", *counts, sum(counts), None])
-    caption = "In points, from the sample of questions. The last column is from the spread of the runs."
+    caption = "In points, from the sample of questions."
+    if any(row[-1] is not None for row in rows):
+        caption += " The last column is from the spread of the runs."
     return Table("standard_errors", "Standard errors", caption, ["Method", *tasks, "AP", "AP over runs"], rows)
 
 

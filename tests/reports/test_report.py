@@ -76,6 +76,13 @@ def test_standard_errors_are_binomial_for_right_or_wrong_answers(runs, written):
     assert [float(row[column]) for column in (*TASKS, "AP")] == pytest.approx(expected, abs=0.02)
 
 
+def test_the_caption_speaks_of_the_spread_of_runs_only_where_there_is_one(runs, written, tmp_path):
+    def says_so(out):
+        return "spread of the runs" in (out / "tables/standard_errors.md").read_text("utf-8")
+
+    assert says_so(written) and not says_so(report(tmp_path / "report", runs["a"]))
+
+
 def test_paired_differences_join_runs_of_one_seed_and_order(runs, written):
     with (written / "tables/paired.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = {(row["Method"], row["Test"]): row for row in csv.DictReader(file)}
