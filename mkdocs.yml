@@ -9,6 +9,10 @@ theme:
   features: [navigation.sections, navigation.footer, content.code.copy]
 
 extra_css: [manual.css]
+hooks: [docs/generate.py]
+exclude_docs: |
+  *.py
+  __pycache__/
 
 plugins:
   - search
@@ -32,39 +36,39 @@ markdown_extensions:
   - toc: {permalink: true}
 
 nav:
-  - Home: index.md
-  - Tutorials:
+  - Start:
+      - Home: index.md
+      - installing.md
       - tutorial-photos.md
       - tutorial-method.md
       - concepts.md
   - Guides:
-      - installing.md
       - running.md
+      - cluster.md
+      - reports.md
+      - lavis.md
       - own-data.md
       - using.md
       - serving.md
-      - reports.md
-      - cluster.md
-      - reproducing.md
       - extending.md
       - own-backbone.md
       - own-benchmark.md
-      - adapters.md
-      - lavis.md
-  - Reference:
-      - configuration.md
-      - methods.md
-      - baselines.md
-      - backbones.md
-      - hugging-face-models.md
-      - benchmarks.md
-      - instruction-benchmarks.md
-      - metrics.md
+      - troubleshooting.md
+  - The papers:
+      - reproducing.md
       - departures.md
       - results.md
       - speed.md
-      - reliability.md
-      - formats.md
-      - api.md
-      - development.md
+      - verified.md
+  - Reference:
+      - reference/commands.md
+      - reference/settings.md
+      - reference/methods.md
+      - reference/backbones.md
+      - reference/benchmarks.md
+      - reference/files.md
+      - reference/scoring.md
+      - reference/serving.md
+      - reference/formats.md
+      - reference/api.md
       - Changelog: changelog.md

@@ -2,7 +2,7 @@
 
 The model has BLIP-2's full depth and a tiny width, which leaves the number of operations as it is. The batches are
 those that fit one 80 GB GPU by the full-size shapes. With `--model llava`, it counts a step of
-`projects/ucit/llava_7b.yaml`. The last line is JSON. docs/speed.md describes the method.
+`projects/ucit/llava_7b.yaml`. The last line is JSON. README.md describes the method.
 """
 
 import argparse

@@ -1,6 +1,7 @@
 """Does learning suffer when the Q-Former runs in bf16? Trains the tiny BLIP-2 three ways, with small updates.
 
-The last line is JSON, with means over the seeds. docs/speed.md describes the method.
+The last line is JSON, with means over the seeds. It trains on the synthetic task `count`, and scores
+validation questions. Products in bf16 are summed in fp32 and then rounded, as on a GPU.
 """
 
 import argparse

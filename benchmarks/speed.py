@@ -1,7 +1,7 @@
 """Times one sequence of tasks twice: through lavis-cl, and through a plain implementation on LAVIS's stock calls.
 
 A GPU gets the full-size BLIP-2 and a CPU a scaled-down one, both with random weights. The last line is JSON. The exit
-status is 1 if the two sides disagree. docs/speed.md has the method.
+status is 1 if the two sides disagree. README.md has the method.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Times sequential LoRA on a Hugging Face model through lavis-cl, and through TRL, peft and `generate`.
 
-The last line is JSON. It needs the current stack and the extra `test`. docs/speed.md describes the method.
+The last line is JSON. It needs the current stack and the extra `test`. README.md describes the method.
 """
 
 import argparse

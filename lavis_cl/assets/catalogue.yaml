@@ -64,3 +64,35 @@ uco_names:
   uco_vqa: {original: VQA v2, disjoint: VQA v3}
   uco_gqa: {original: GQA, disjoint: GQA v2}
 uco_splits: {standard: SS, shifted: PS}
+
+scorers:  # when an answer is right. An official scorer keeps its defects, since published figures rest on them.
+  vqa: >-
+    Soft accuracy, as in LAVIS and VQACL. Only the answer is normalised, so it suits VQA v2's tidy references: nothing
+    can match ten votes for `two`.
+  vqa_official: Soft accuracy, as in VQA's evaluator. Both sides are normalised, but only where the references disagree.
+  vqa_normalized: Soft accuracy, with both sides always normalised.
+  gqa: It equals a reference, once both are normalised.
+  gqa_official: It equals a reference exactly, as in GQA's evaluator.
+  text: It equals a reference, apart from case, spacing and a final full stop.
+  choice: It names the right option, by its letter or its text. Of several, the one that it states last counts.
+  box: Its four numbers are a box whose intersection over union with the reference's is above 0.5.
+  whole_words: It contains a reference as whole words, so `know` does not contain `no`.
+  relaxed: It is a number within 5% of the reference, or else equals it apart from case, as in ChartQA.
+  anls: DocVQA's score, which is 1 less the edit distance over the longer length. Below 0.5, it counts as 0.
+  captions: >-
+    UCIT's mean of BLEU-1 to 4, METEOR, ROUGE-L and CIDEr over a whole test, which can exceed 100. Its intervals are
+    approximate. It needs Java and the extra `captions`.
+  exact: It equals the reference, apart from case.
+  coin_gqa: It equals the reference, in lower case and without its final full stops.
+  coin_textvqa: Soft accuracy. Its defect is that `5` is right for `-5`, and an empty answer for `a`.
+  coin_scienceqa: Its letter is the reference. Its defect is that `It is a dog` means A.
+  coin_imagenet: It contains the reference, or the reverse. Its defect is that an empty answer is right.
+  coin_ocrvqa: It equals the reference, apart from case. Its defect is that `Unanswerable` is always wrong.
+  coin_grounding: As `box`. Its defect is that the last digit is dropped, so a small box can miss itself.
+  dcl_rs_ad: It contains the reference. Its defect is that `no` is found in `I do not know`.
+  dcl_med: It contains the reference. Its defect is that `0` is found in `10`.
+  dcl_fin: It equals the reference without its spaces and full stops. Its defect is that nothing can match `1.5`.
+  dcl_sci: >-
+    It equals a choice or contains the reference, and a list of states earns the share that it names. Its defect is
+    that naming every state is never wrong.
+  dcl_sci_corrected: As `text` for a choice, and else as `whole_words`. The list `A, B` against `B, C` scores 1/3.

@@ -62,7 +62,7 @@ class Decoding:
     max_new_tokens: Annotated[int, POSITIVE] = 10
     """The most tokens that the model writes."""
     temperature: Annotated[float, NOT_NEGATIVE] = 0.0
-    """The temperature at which tokens are sampled, where 0 takes the likeliest."""
+    """The temperature at which tokens are sampled, where 0 takes the likeliest. Sampling needs one beam."""
 
     def __post_init__(self) -> None:
         require(self.temperature == 0 or self.num_beams == 1, "temperature above 0 needs num_beams=1")
@@ -88,7 +88,8 @@ class BackboneSettings:
     prompt: Annotated[str, BINDING] = "Question: {question} Short answer:"
     """The text around each question, in training and in testing."""
     question_cleaning: Annotated[str, BINDING, one_of(*_CLEANINGS)] = "none"
-    """Whether a question stays as it is, is put in lower case, or is cleaned as LAVIS does."""
+    """Whether a question stays as it is, is put in lower case, or is cleaned as LAVIS does. LAVIS also removes most
+    punctuation, even from 2.5, and keeps 50 words."""
     decoding: Annotated[Decoding, SCORING] = field(default_factory=Decoding)
     """How answers are written."""
     lora: LoraSettings = field(default_factory=LoraSettings)

@@ -1,6 +1,10 @@
 """VL-T5 (Cho et al., ICML 2021), as VQACL uses it: T5 reads a question and the features of a detector's regions.
 
 An adapter is a copy of the whole model, so all its weights train. It is made of transformers' T5 on both stacks.
+
+It ignores `model.lora`, and at full size each teacher or expert takes 0.9 GB. `ask`, `serve` and `export-adapter`
+refuse it, and so do `moe_adapters` and the methods that work on LoRA's matrices: `o_lora`, `hide`, `disco` and
+`reg_lora`.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

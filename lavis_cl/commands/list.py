@@ -1,12 +1,9 @@
 """`lavis-cl list`: what there is to choose from, and with a name, that one's settings."""
 
-import re
 import textwrap
 from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import is_dataclass
-from itertools import takewhile
-from pathlib import Path
 from typing import Any, get_type_hints
 
 import yaml
@@ -14,6 +11,7 @@ from tabulate import tabulate
 
 from lavis_cl.catalogue import catalogue, project_files, project_name
 from lavis_cl.commands import say
+from lavis_cl.commands.descriptions import about_project, descriptions
 from lavis_cl.config.run import RunSettings
 from lavis_cl.config.settings import as_plain, defaults_of, meanings, with_defaults
 from lavis_cl.errors import unknown
@@ -35,19 +33,10 @@ def _everything() -> str:
         "Methods (model.method.name)": [(name, "both", line) for name, (_, line) in listed["methods"].items()],
         "Backbones (model.arch)": [(name, stack, line) for name, (_, line, stack) in listed["backbones"].items()],
         "Benchmarks (datasets)": [(name, "both", line) for name, (_, line) in listed["benchmarks"].items()],
-        "Project files": [(name, *_about(path)) for name, path in project_files().items()],
+        "Project files": [(name, *about_project(path)) for name, path in project_files().items()],
     }
     tables = (tabulate(rows, [title, "Stack", ""], "plain") for title, rows in sections.items())
     return "\n\n".join([*tables, f"{_STACKS}\n{_MORE}"])
-
-
-def _about(project: Path) -> tuple[str, str]:
-    """Its stack, and the first sentence of its opening comment."""
-    text = project.read_text("utf-8")
-    comment = " ".join(line[1:].strip() for line in takewhile(lambda line: line.startswith("#"), text.splitlines()))
-    arch = yaml.safe_load(text).get("model", {}).get("arch")
-    stack = "LAVIS" if project.parent.name == "lavis" else catalogue()["backbones"][arch][2]
-    return stack, re.split(r"\.(?: |$)", comment)[0]
 
 
 def _settings(name: str) -> str:
@@ -61,7 +50,11 @@ def _settings(name: str) -> str:
     makers = {"methods": _method, "backbones": _backbone, "benchmarks": _benchmark}
     if not (kinds := [kind for kind in makers if name in catalogue()[kind]]):
         raise unknown("name", name, [*project_files(), *(known for kind in makers for known in catalogue()[kind])])
-    return "\n".join(f"# {catalogue()[kind][name][1]}.\n{makers[kind](name)}" for kind in kinds)
+    return "\n".join(makers[kind](name) for kind in kinds)
+
+
+def _comment(*paragraphs: str) -> str:
+    return "".join(f"# {line}".rstrip() + "\n" for line in "\n\n".join(paragraphs).splitlines())
 
 
 def _published() -> str:
@@ -75,7 +68,8 @@ def _method(name: str) -> str:
     from lavis_cl.methods.registry import parse_method
 
     method, settings = parse_method({"name": name})
-    return "model:\n  method:\n" + described(method.Settings, {"name": name} | as_plain(settings), "    ")
+    keys = described(method.Settings, {"name": name} | as_plain(settings), "    ")
+    return _comment(*descriptions(method, "lavis_cl.methods.parts")) + f"model:\n  method:\n{keys}"
 
 
 def _backbone(name: str) -> str:
@@ -84,22 +78,23 @@ def _backbone(name: str) -> str:
     found = find_architecture(name)
     schema, first = found.backbone.Settings, next(iter(found.model_types))
     section = with_defaults(schema, yaml.safe_load(found.defaults(first))["model"])
-    title = f"# The defaults of the first of its model types: {', '.join(found.model_types)}."
-    return f"{title}\nmodel:\n{described(schema, section, '  ')}"
+    title = f"These are the defaults of the first of its model types: {', '.join(found.model_types)}."
+    return _comment(f"{catalogue()['backbones'][name][1]}.", title) + f"model:\n{described(schema, section, '  ')}"
 
 
 def _benchmark(name: str) -> str:
     from lavis_cl.datasets.benchmarks import BENCHMARKS
 
-    schema = BENCHMARKS[name].Settings
-    return f"datasets:\n  {name}:\n" + described(schema, defaults_of(schema), "    ")
+    reader = BENCHMARKS[name]
+    keys = described(reader.Settings, defaults_of(reader.Settings), "    ")
+    return _comment(*descriptions(reader, "lavis_cl.datasets.benchmarks")) + f"datasets:\n  {name}:\n{keys}"
 
 
 def described(schema: type, values: Mapping[str, Any], indent: str) -> str:
     """As YAML, with each key's meaning in a comment above it."""
     lines, meaning, types = [], meanings(schema), get_type_hints(schema)
     for key, value in values.items():
-        lines += [f"{indent}# {meaning[key]}\n"] if key in meaning else []
+        lines += [f"{indent}# {line}\n" for line in textwrap.wrap(meaning.get(key, ""), 110)]
         if is_dataclass(types.get(key)):
             lines.append(f"{indent}{key}:\n{described(types[key], value, indent + '  ')}")
         else:

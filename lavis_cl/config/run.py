@@ -32,11 +32,12 @@ class DeviceSettings:
     seed: Annotated[int, RECORDED] = 0
     """Sets the adapters' initial weights, the order of samples, what is replayed or generated, and dropout."""
     device: Annotated[str, RECORDED, one_of("auto", "cpu", "cuda")] = "auto"
-    """`auto`, `cpu` or `cuda`."""
+    """Where the model runs."""
     cpu_fallback: Annotated[bool, FREE] = False
     """Whether `auto` takes the CPU where a GPU is there but unusable."""
     precision: Annotated[str, RECORDED, one_of("auto", "fastest", "fp32", "bf16")] = "auto"
-    """`auto` is bf16 on a GPU that has it, and else fp32. `fastest` is bf16 on a CPU that has it too."""
+    """`auto` is bf16 on a GPU that has it, and else fp32. `fastest` is bf16 on a CPU that has it too. Adapters are
+    always in fp32. There is no fp16, because Flan-T5 overflows in it."""
     num_workers: Annotated[int, FREE, NOT_NEGATIVE] = 0
     """How many processes read images for each rank."""
     batch_size_eval: Annotated[int | str, RECORDED, AfterValidator(_batch_size)] = 32
@@ -61,7 +62,7 @@ class RunSettings(DeviceSettings):
     if_learned: Annotated[str, RECORDED, one_of("refuse", "replace", "more")] = "refuse"
     """What this run's data is for tasks that `continue_from` has learned: an error, all their data, or more of it."""
     accept_edits: Annotated[bool, FREE] = False
-    """Whether a stored run still counts after its code has changed."""
+    """Whether a stored run still counts after its code has changed. It then records both versions."""
     eval_split: Annotated[str, RECORDED, one_of("train", "val", "test")] = "test"
     """The split that is scored."""
     shuffled_control: Annotated[bool, RECORDED] = True
@@ -73,11 +74,12 @@ class RunSettings(DeviceSettings):
     validate_steps: Annotated[int | None, TRAINING, POSITIVE] = None
     """The interval, in steps, at which the current task's validation questions are scored."""
     keep_best_step: Annotated[bool, TRAINING] = False
-    """Whether a task ends with the model of its best validation score."""
+    """Whether a task ends with the model of its best validation score. With eval_split=val, the score is then too
+    hopeful."""
     tensorboard: Annotated[bool, FREE] = False
     """Whether training curves are written for TensorBoard."""
     wandb: Annotated[str | None, FREE] = None
-    """The name of a project at Weights & Biases, to send the curves to."""
+    """The name of a project at Weights & Biases, to send the curves to. A tracker that fails never stops a run."""
     feature_cache_gb: Annotated[float, FREE, NOT_NEGATIVE] = 100.0
     """The size limit of the cache of image features. 0 turns it off."""
 
@@ -86,10 +88,11 @@ class RunSettings(DeviceSettings):
     checkpoint_steps: Annotated[int | None, FREE, POSITIVE] = None
     """The same in steps."""
     keep_checkpoints: Annotated[int | None, FREE, POSITIVE] = None
-    """How many of the latest tasks' checkpoints stay on disk. By default, all."""
+    """How many of the latest tasks' checkpoints stay on disk, by default all. Each holds all the experts so far."""
 
     target_rule: Annotated[str, TRAINING, one_of("most_frequent", "sampled_weighted")] = "most_frequent"
-    """Which reference answer is trained on. `sampled_weighted` is VQACL's rule."""
+    """Which reference answer is trained on. `sampled_weighted` is VQACL's rule: an answer is drawn in proportion to its
+    VQA score, which also weights its loss."""
     group_by_image: Annotated[bool, TRAINING] = False
     """Whether an image's questions follow each other in an epoch, so that a chat model reads it once for all."""
     max_epoch: Annotated[int, TRAINING, POSITIVE] = 3
@@ -101,13 +104,13 @@ class RunSettings(DeviceSettings):
     min_steps: Annotated[int, TRAINING, POSITIVE] = 150
     """The fewest steps of a task under `auto_length`."""
     task_steps: Annotated[dict[str, int], TRAINING] = field(default_factory=dict)
-    """Under `auto_length`, the steps of the tasks whose length is given."""
+    """Under `auto_length`, the steps of the tasks whose length is given, as in `{medical: 300}`."""
     batch_size_train: Annotated[int | str, TRAINING, AfterValidator(_batch_size)] = 16
     """The most samples that a rank trains on at once, or `auto`."""
     accum_grad_iters: Annotated[int, RECORDED, POSITIVE] = 1
     """Batches per optimiser step, where `global_batch_size` is not set."""
     global_batch_size: Annotated[int | None, RECORDED, POSITIVE] = None
-    """Samples per optimiser step, over all ranks."""
+    """Samples per optimiser step, over all ranks. With it, the number of ranks changes only dropout and rounding."""
 
     lr_sched: Annotated[str, TRAINING] = "linear_warmup_cosine_lr"
     """The schedule of the learning rate, by its name in LAVIS's registry. It starts anew with each task."""

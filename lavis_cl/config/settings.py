@@ -39,15 +39,19 @@ def require(holds: bool, message: str) -> None:
         raise InvalidSetting(message)
 
 
-def one_of(*choices: Any) -> AfterValidator:
-    """For `Annotated`. Unlike `Literal`, it lets a subclass change the default without repeating the choices."""
+@dataclasses.dataclass(frozen=True)
+class Choices:
+    values: tuple[Any, ...]
 
-    def check(value: Any) -> Any:
-        if value is not None and value not in choices:
-            raise ValueError(f"one of {', '.join(map(str, choices))}")
+    def __call__(self, value: Any) -> Any:
+        if value is not None and value not in self.values:
+            raise ValueError(f"one of {', '.join(map(str, self.values))}")
         return value
 
-    return AfterValidator(check)
+
+def one_of(*choices: Any) -> AfterValidator:
+    """For `Annotated`. Unlike `Literal`, it lets a subclass change the default without repeating the choices."""
+    return AfterValidator(Choices(choices))
 
 
 def parse_settings(schema: type[S], values: Any, section: str, other_keys: Sequence[str] = ()) -> S:
@@ -126,9 +130,9 @@ def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any
 
 
 def meanings(schema: type) -> dict[str, str]:
-    """By key, the docstring under its declaration."""
+    """By key of a dataclass or a pydantic model, the docstring under its declaration."""
     found = {}
-    for base in filter(dataclasses.is_dataclass, reversed(schema.__mro__)):
+    for base in filter(inspect.get_annotations, reversed(schema.__mro__)):
         body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body  # type: ignore[attr-defined]
         for line, following in pairwise(body):
             if isinstance(line, ast.AnnAssign) and isinstance(following, ast.Expr):

@@ -1,16 +1,16 @@
-"""The most that one record may hold. docs/reliability.md states these limits."""
+"""The most that one record may hold. A record that has more is refused before training."""
 
 from lavis_cl.datasets.records import Record
 from lavis_cl.errors import UserError
 
-MAX_PIXELS = 250_000_000  # above a 200-megapixel phone's photos
-MAX_IMAGE_BYTES = 500_000_000
-MAX_IMAGES = 32  # of one question
-MAX_TEXT_CHARACTERS = 10_000
-MAX_ANSWERS = 1000
-MAX_TURNS = 1000
-MAX_CONVERSATION_CHARACTERS = 100_000  # each scored turn is stored with all that comes before it
-MAX_CHOICES = 26
+MAX_PIXELS = 250_000_000  # Pixels of an image. That is more than a 200-megapixel phone's photo has.
+MAX_IMAGE_BYTES = 500_000_000  # Bytes of an image's file.
+MAX_IMAGES = 32  # Images of one question.
+MAX_TEXT_CHARACTERS = 10_000  # Characters of a question, an answer, an id or a name.
+MAX_ANSWERS = 1000  # Answers to one question.
+MAX_TURNS = 1000  # Turns of a conversation.
+MAX_CONVERSATION_CHARACTERS = 100_000  # Characters of all its turns. Each scored turn is stored with those before it.
+MAX_CHOICES = 26  # Options of a multiple choice.
 
 
 def check_text(text: str, what: str) -> None:

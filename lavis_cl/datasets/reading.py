@@ -154,7 +154,9 @@ class FolderReader(Reader):
         paths = (folder / user_path(name) for name in names for folder in (self.root, self.path("annotations")))
         return next((path for path in paths if self.watch(path).exists()), None)
 
-    def need(self, *names: str, advice: str = "see docs/benchmarks.md for what to download") -> Path:
+    def need(
+        self, *names: str, advice: str = "`lavis-cl list` with the benchmark's name says what to download"
+    ) -> Path:
         path = self.find(*names)
         if path is None:
             raise UserError(f"{self.root} has no {' or '.join(names)}; {advice}")

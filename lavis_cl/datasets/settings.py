@@ -41,7 +41,8 @@ class DataSettings:
     max_test_per_task: Annotated[int | None, RECORDED, POSITIVE] = None
     """The most questions of a task's test and validation splits, and of a compositional test."""
     val_fraction: Annotated[float, RECORDED, BELOW_ONE] = 0.1
-    """The share of the training images that is held out for validation, where the data has no such split."""
+    """The share of the training images that is held out for validation, where the data has no such split. A run on the
+    test split holds them out only under run.auto_length or run.validate_steps."""
     answers: Annotated[str, RECORDED, one_of("original", "disjoint")] = "original"
     """With `disjoint`, answers are rewritten as in UCo-VQA, so that no two tasks share one."""
     answer_prefixes: Annotated[list[str], RECORDED] = field(default_factory=lambda: list(PREFIXES))
@@ -67,7 +68,8 @@ class DataSettings:
     images_per_shard: Annotated[int, FREE, POSITIVE] = 2000
     """The most images in one tar file."""
     vis_processor: Annotated[dict[str, Any], RECORDED] = field(default_factory=dict)
-    """The image processors for `train` and `eval`, as LAVIS names them. By default, a plain resize."""
+    """The image processors for `train` and `eval`, as LAVIS names them. The default is a plain resize, since flips and
+    crops can make an answer wrong. Any other turns the feature cache off."""
     text_processor: Annotated[dict[str, Any], RECORDED] = field(default_factory=dict)
     """The text processors, for LAVIS's own models alone."""
 
@@ -104,7 +106,8 @@ class FolderSettings(DataSettings):
     images: Annotated[str, FREE] = "images"
     """The folder of the images."""
     region_files: Annotated[list[str], FREE] = field(default_factory=list)
-    """Files of region features, which are read in place of the images."""
+    """Files of region features, which VL-T5 reads in place of the images: VQACL's `.h5` or the bottom-up `.tsv`. An
+    entry goes with the image of the same name or COCO id."""
     skip_missing_images: Annotated[bool, RECORDED] = False
     """Whether questions with a missing image are left out and counted, and not refused."""
 

@@ -1,4 +1,20 @@
-"""The webdataset shards of one task and split. A sample is an image's bytes and all of the task's questions on it."""
+"""The webdataset shards of one task and split. A sample is an image's bytes and all of the task's questions on it.
+
+The plain tar files lie in `<cache_dir>/shards/<benchmark>/<split>-<task>-<hash>/`. Beside the image's original bytes,
+a sample has this JSON:
+
+    {"image": "a.jpg", "sha256": "...",
+     "questions": [{"id": "7", "question": "Why?", "answers": ["rain"], "combines": [], "group": null}]}
+
+A question may also have `category`, `system`, `history`, `follow_ups` and `instruction`. In place of an image there
+may be no bytes, or one of these:
+
+- The line `lavis-cl regions 1`, and a safetensors file with `features`, `boxes` and `size`.
+- The line `lavis-cl images 1`, a line with several images' sizes, and their files.
+
+`manifest.json` has the tar files, the counts and the checksum that names the folder. `index.json` has the samples'
+positions.
+"""
 
 import hashlib
 import json

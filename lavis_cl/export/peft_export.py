@@ -1,4 +1,9 @@
-"""One adapter of a checkpoint, as a folder that peft loads, with all else that the run's answers depend on."""
+"""One adapter of a checkpoint, as a folder that peft loads, with all else that the run's answers depend on.
+
+`--names lavis` is for LAVIS's `BlipVQA`, `Blip2T5` and `Blip2OPT`, and `--names transformers` for that library's
+classes. The folder's README has loading code only if that library can load the run's own weights, and else says why
+not. `inference.json` has the prompt, the decoding and the styles of disjoint answers, which the code leaves on.
+"""
 
 import logging
 from collections.abc import Sequence

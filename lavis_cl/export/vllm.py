@@ -1,4 +1,8 @@
-"""Whether vLLM can serve an exported adapter. The rules are read from vLLM 0.36's source, and it was not run."""
+"""Whether vLLM can serve an exported adapter. The rules are read from vLLM 0.36's source, and it was not run.
+
+vLLM takes plain LoRA on LLaVA, Qwen2.5-VL, Qwen3-VL and SmolVLM. For an adapter with a projector, on 4-bit weights or
+of another family, export with `--merge`. An adapter on the text alone can be neither served by vLLM nor merged.
+"""
 
 from collections.abc import Collection
 

@@ -1,4 +1,11 @@
-"""An adapter of `hf_vlm_cl` for stock peft, or merged into a whole model that transformers loads alone."""
+"""An adapter of `hf_vlm_cl` for stock peft, or merged into a whole model that transformers loads alone.
+
+The processor's chat template adds the run's prompt and instruction, so send it the bare question. Merged weights are
+stored in fp32, because bf16 would round away much of a small update.
+
+An adapter on the text alone is exported as peft's activated LoRA. It needs one beam, and does nothing for a question
+with no image. A server that ignores `alora_invocation_tokens` gives other answers.
+"""
 
 import logging
 import tempfile

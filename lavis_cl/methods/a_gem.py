@@ -4,6 +4,8 @@ The buffer is never trained on. It only gives a reference gradient r. Where the 
 buffer's loss, it loses its part along r (the paper's equation 11):
 
     g <- g - (g'r / r'r) r    if g'r < 0
+
+The paper steps with plain SGD. Here AdamW rescales the result, so a step can still raise the buffer's loss.
 """
 
 from typing import Any

@@ -3,6 +3,8 @@
 Each adapted layer holds n small LoRA experts, mixed per token by a gate. After a task, each expert keeps a share of its
 earlier weights that depends on which tasks use it. In testing, the gate is blended with the mean gate of the task
 whose questions lie nearest.
+
+It ignores `model.lora`. On BLIP-2 its gates are in the Q-Former, where they never see the question.
 """
 
 import random
@@ -33,7 +35,8 @@ class CLMoESettings(MixtureSettings):
     top_k: Annotated[int, TRAINING, POSITIVE] = 2
     """A task counts as using this many experts, those with its largest mean gates."""
     gamma: Annotated[float, TRAINING, FRACTION] = 0.7
-    """The share of its old weights that an expert keeps if the new task shares it with an old one."""
+    """The share of its old weights that an expert keeps if the new task shares it with an old one. An expert that only
+    the new task uses keeps 1 - gamma."""
     beta: Annotated[float, TRAINING, FRACTION] = 0.5
     """The share of a token's own gate in testing. The rest is the mean gate of the nearest task."""
     profile_samples: Annotated[int, TRAINING, POSITIVE] = 1000

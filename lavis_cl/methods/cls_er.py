@@ -1,7 +1,10 @@
 """CLS-ER (Arani et al., ICLR 2022): replay with two moving averages of the weights, a plastic and a stable one.
 
-L = CE(current and replayed together) + strength * MSE(logits, an average's logits) on the replayed samples. For each
-of those, the teacher is the average that gives the true answer the higher probability. The stable one answers.
+    L = CE(current and replayed together) + strength * MSE(logits, an average's logits) on the replayed samples
+
+For each of those, the teacher is the average that gives the true answer the higher probability. The stable one
+answers. The published decay of 0.999 would hardly move it in a short task, so a task of n steps has 1 - 5/n, up to
+that value.
 """
 
 import random

@@ -4,6 +4,8 @@ A reservoir keeps each sample with the logits that the model gave it when it wen
 
     DER:    L = CE(current) + alpha * MSE(logits now, stored logits)
     DER++:  L = that + beta * CE(a second batch from the buffer)
+
+Logits are stored in fp16. With BLIP-2's vocabulary, a full buffer adds about 1.3 GB to each checkpoint.
 """
 
 from dataclasses import dataclass

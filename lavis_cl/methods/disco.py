@@ -1,6 +1,8 @@
 """DISCO (Guo et al., ICCV 2025), with a single client: the question's text weights the tasks' adapters.
 
-w = softmax(cos(text, anchor_i) / temperature),    and every layer adds sum_i w_i B_i A_i x
+    w = softmax(cos(text, anchor_i) / temperature),    and every layer adds sum_i w_i B_i A_i x
+
+It never looks at the image, so it cannot tell apart two tasks that use the same prompt.
 """
 
 from collections.abc import Sequence

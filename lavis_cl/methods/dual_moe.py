@@ -1,7 +1,19 @@
 """Dual-purpose experts, from "Learning to Compose: Continual Visual QA through a Dual-Purpose Mixture-of-Experts
-Framework". Each task gets an adapter that answers (VQA) and one that writes questions (VQG). Old experts write
-questions about the new task's images: these teach the router the old tasks, and the most confident are fused into
-the new expert. docs/departures.md lists what the paper leaves open and how it is settled here.
+Framework".
+
+Each task gets an adapter that answers (VQA) and one that writes questions (VQG). Suppose that the model has learned
+colours, and must now learn to count:
+
+1. The counting expert starts as a copy of the previous expert.
+2. Every earlier expert writes questions about the new task's images, here about their colours.
+3. The router learns to send each of those to the expert that wrote it, and the real questions to the new expert.
+4. Each earlier expert answers the questions that it wrote most confidently, and they join the training data. This is
+   fusion. Confidence is the mean log-probability of a question's tokens.
+5. The two new adapters train, and are then frozen. The one that writes learns from real questions only.
+
+The LSTM router remembers an old task only through its generated questions, which `training[].generated_questions` in
+`results.json` counts. `dual_moe_plus` is this method with `router=ridge`, which needs none. docs/departures.md lists
+what the paper leaves open.
 """
 
 import random
@@ -49,7 +61,7 @@ class DualMoESettings:
     questions_per_expert: Annotated[int | None, TRAINING, POSITIVE] = None
     """How many questions each earlier expert writes. By default, one for each training record."""
     question_decoding: Annotated[QuestionDecoding, TRAINING] = field(default_factory=QuestionDecoding)
-    """How questions are generated."""
+    """How questions are generated. On small tasks, sample them, or beam search writes the same few again and again."""
     question_lr_scale: Annotated[float, TRAINING, POSITIVE] = 1.0
     """The learning rate of the adapter that writes questions, as a multiple of run.init_lr."""
     answer_table_size: Annotated[int, TRAINING, POSITIVE] = 100
@@ -69,7 +81,8 @@ class DualMoESettings:
     router_lr: Annotated[float, TRAINING, POSITIVE] = 0.003
     """The LSTM router's learning rate."""
     router_splice: Annotated[int, TRAINING, NOT_NEGATIVE] = 0
-    """The most words of a real question that are inserted into each question that the LSTM trains on."""
+    """The most words of a real question that are inserted into each question that the LSTM trains on. Generated
+    questions are plainer than real ones, so without this a wordy question tends to go to the newest expert."""
 
     def __post_init__(self) -> None:
         require(0 <= self.fusion_percentile <= 100, "fusion_percentile must be from 0 to 100")
@@ -225,5 +238,5 @@ class DualMoE(RoutedExperts, Method):
         return [replace(record, answers=(text,)) for record, text in zip(records, texts, strict=True) if text]
 
 
-# With what won on validation data among our additions. See docs/results.md.
+# With what won on validation data among our additions.
 register_preset("dual_moe_plus", of="dual_moe", router="ridge")

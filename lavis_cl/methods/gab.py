@@ -2,6 +2,9 @@
 
 Each task trains a generator, which writes "<question>? <answer>" from an image alone. At a new task, the old generators
 write about its images. Their pairs are drawn in the shares of each old task's kinds of question, and are replayed.
+
+The pairs get an optimiser update of their own. Where a model stops writing at the question mark, the answering adapter
+supplies the answer. The paper's `embedder` is `sentence-transformers/all-mpnet-base-v2`.
 """
 
 import logging

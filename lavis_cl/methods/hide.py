@@ -1,8 +1,10 @@
 """HiDe-LLaVA (Guo et al., ACL 2025): the last block routes between the tasks' adapters, and the others merge them.
 
-w = softmax((cos(image, image anchor_i) + cos(text, text anchor_i)) / 2 / temperature)
-Last block:    sum_i w_i B_i A_i x
-Other blocks:  (sum_i B_i)(sum_i A_i) x, as in the authors' code, or sum_i B_i A_i x without `cross_terms`
+    w = softmax((cos(image, image anchor_i) + cos(text, text anchor_i)) / 2 / temperature)
+    Last block:    sum_i w_i B_i A_i x
+    Other blocks:  (sum_i B_i)(sum_i A_i) x, or sum_i B_i A_i x without cross_terms
+
+The default merges as the authors' code does.
 """
 
 import re

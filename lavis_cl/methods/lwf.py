@@ -1,6 +1,8 @@
 """Learning without forgetting (Li and Hoiem, TPAMI 2017).
 
-L = CE + strength * KL(previous adapter || current adapter), both on the current task's batch.
+    L = CE + strength * KL(previous adapter || current adapter)
+
+Both terms are on the current task's batch. The second is not multiplied by the square of the temperature.
 """
 
 from collections.abc import Sequence

@@ -5,6 +5,9 @@ With q' an old question, and the moving average as the teacher:
     MaDQ*:  L = CE(v, q, a) + APD        APD = KL(teacher || working) on the teacher's answer to (v, q')
     MaDQ:   L = that + IQM + MCD         IQM = CE of a head that tells (v, q), label 1, from (v, q'), label 0
                                          MCD = KL(teacher's head || working head) on both kinds of pair
+
+The paper uses MaDQ* for frozen language models, such as BLIP-2's. On BLIP, use a `blip_published.yaml` project file,
+which adapts the same layers as the paper.
 """
 
 import random

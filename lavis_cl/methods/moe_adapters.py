@@ -2,6 +2,8 @@
 
 Bottleneck adapters stand beside each feed-forward module. A router reads the block's first token, and mixes the top k.
 Where the blocks are causal, that token is the same for every sample, and the routers read the bare model's summary.
+
+It ignores `model.lora`. On BLIP-2 it works only in the Q-Former. The original method has `freeze_top=2`.
 """
 
 from collections.abc import Sequence

@@ -3,6 +3,9 @@
     y = W x + (alpha / rank) * sum_n softmax(G x)_n B_n A_n x,    for each token and adapted layer
 
 There is no top-k, no balancing loss and no freezing.
+
+It ignores `model.lora`, and its defaults are CoIN's. MCITlib uses 6 experts with rank 18 on UCIT, and 5 with rank 35
+on MLLM-DCL, with `alpha` at twice the rank.
 """
 
 from collections.abc import Sequence

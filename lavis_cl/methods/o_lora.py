@@ -3,6 +3,8 @@
     L = CE + orthogonality * sum_layers sum_{i<t} |A_i A_t'|_1 + size_penalty * sum_layers (|A_t|_2 + |B_t|_2)
 
 The first norm sums absolute entries, as the authors' code does. The sum of all tasks' adapters answers.
+
+The penalty grows with the number of layers and with the rank. MCITlib gives it the weight 0.05.
 """
 
 from dataclasses import dataclass

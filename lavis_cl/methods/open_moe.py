@@ -1,7 +1,8 @@
 """One frozen expert per task, behind a router that sees the image and can decline. This method is our own.
 
-Each expert starts from the bare backbone and learns its task alone. A sample that is like no task's is left to the bare
-backbone, so the model stays as good as it was at everything else. `routers/semantic.py` has the router's rules.
+Each expert starts from the bare backbone and learns its task alone, so a task can later be corrected, added to or
+withdrawn. A sample that is like no task's is left to the bare backbone. No question is generated, and no sample is
+kept. `routers/semantic.py` has the router's rules.
 """
 
 from collections.abc import Mapping, Sequence

@@ -4,6 +4,8 @@
 
 A task's list has the places of the largest `share` of |B A|, and a place counts once for each list that has it. The
 authors merge each adapter into the model. Here the old ones stay active, which gives the same outputs.
+
+The lists are not saved. While a 7B model trains, they take 0.5 GB for each earlier task.
 """
 
 from collections.abc import Sequence

@@ -2,6 +2,9 @@
 
 A table holds a prototype of the encoded question states per task, and one of the visual states per object category. The
 nearest of each is given to the decoder too, in training and in testing, and is found without any label.
+
+Visual prototypes need a backbone other than BLIP, and a benchmark that reads `ImgId_cate_map.json`. The replayed batch
+gets an optimiser update of its own.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,7 +1,14 @@
 """ZAF (Gao et al., NeurIPS 2024): keeps the model's predictions on unlabelled outside data stable.
 
-L = CE(current) + strength * total variation(average, working), on outside images paired with unrelated outside
-questions. The average answers each pair, and both adapters are compared on that answer's tokens.
+    L = CE(current) + strength * total variation(average, working)
+
+The second term is on outside images, paired with unrelated outside questions. The average answers each pair, and both
+adapters are compared on that answer's tokens. Name the outside data in the benchmark's section:
+
+    unlabelled: {name: uco_gqa, root: /data/gqa}
+
+It takes any keys of that benchmark, and by default 3,000 questions of each task. Photos on which the run is scored are
+left out. Between GQA and VQA v2, that needs Visual Genome's `image_data.json` in either folder.
 """
 
 from dataclasses import dataclass

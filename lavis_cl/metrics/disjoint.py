@@ -1,6 +1,12 @@
 """UCo-VQA's rewriting of answers, which leaves no answer to two tasks. Our reconstruction: we lack the original.
 
 A style is what one task does to its answers: {"yes": code, "no": code, "prefix": words before any other answer}.
+
+In the first task, yes and no become `000` and `001`, and red becomes `it's red`. In the second, they become `002`,
+`003` and `that's red`. The style follows from the task's place in `order1`, whatever the run's order.
+
+An answer with a wrong or missing prefix scores 0, so the zero-shot accuracy is near 0. Compositional questions belong
+to no single task, so any task's style is undone before they are scored.
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -13,19 +13,33 @@ class Prediction:
     """One line of a predictions file: enough to score it again without the model or the data set."""
 
     id: str
-    task: str  # for a compositional question, the name of its test
+    """The question's id."""
+    task: str
+    """Its task, or the name of its compositional test."""
     combines: Sequence[str]
+    """The tasks that a compositional question needs."""
     group: int | None
+    """Its object group in VQACL."""
     image: str
+    """The image's name."""
     question: str
+    """The question's text."""
     references: Sequence[str]
+    """The right answers, as they were given."""
     prediction: str
-    expert: str | None  # the task whose expert answered
+    """What the model wrote."""
+    expert: str | None
+    """The task whose expert answered."""
     score: float = 0.0
-    declined: bool | None = None  # whether it was left to the bare backbone, by a router that can do so
-    cut_off: bool = False  # whether the model was still writing when it reached its limit of tokens
-    system: str = ""  # the system prompt
-    image_sha256: str = ""  # its first digits. Two files may give one name to different images.
+    """From 0 to 1, except for captions."""
+    declined: bool | None = None
+    """Whether it was left to the bare backbone, by a router that can do so."""
+    cut_off: bool = False
+    """Whether the model was still writing when it reached its limit of tokens."""
+    system: str = ""
+    """The system prompt."""
+    image_sha256: str = ""
+    """The first digits of the image's checksum, since two files may give one name to different images."""
 
     @property
     def cluster(self) -> tuple[str, ...]:

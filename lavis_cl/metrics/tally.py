@@ -59,29 +59,49 @@ class OfficialScores(BaseModel):
 
 
 class Scores(BaseModel, frozen=True):
-    """docs/formats.md describes each field."""
-
     complete: bool
+    """Whether the last task has been scored."""
     zero_shot: list[float]
+    """Each task's accuracy before any training."""
     matrix: list[list[float]]
+    """Row i has the accuracies on tasks 0 to i, after task i. Joint training and an evaluation have one row."""
     metrics: dict[str, float | None]
+    """AP, AF and the other summaries, in lower case. Each is null until the run is complete, and where it is
+    undefined."""
     routing: list[list[float] | None]
+    """The share of questions that were routed right, shaped like `matrix`."""
     router_accuracy: float | None
+    """The mean of the last row of `routing`."""
     shuffled_images: list[float | None] | None
+    """Each task's final accuracy with shuffled images. A task with one test image has none."""
     compositional: dict[str, dict[str, Any]]
+    """For each compositional test, its `questions`, `zero_shot`, `accuracy`, `combinations` and any `oracle`."""
     novel_composition: dict[str, Any] | None
+    """VQACL's held-out `group`, and a matrix with its AP and AF for each of `novel` and `seen`."""
     experts: ExpertScores | None
+    """With run.score_experts, their `names`, a `matrix` of expert by task, and the upper bound in `oracle`."""
     stages: dict[str, int]
-    cut_off_answers: Annotated[dict[str, int], IF_ANY] = {}  # by stage
+    """The number of predictions in each stage's file."""
+    cut_off_answers: Annotated[dict[str, int], IF_ANY] = {}
+    """By stage, the answers that were not finished at their limit of tokens."""
     blind: Annotated[list[float | None] | None, IF_KNOWN] = None
-    gain_over: Annotated[dict[str, Gain], IF_ANY] = {}  # of the last row, by the control's stage
-    general: Annotated[GeneralScores | None, IF_KNOWN] = None  # of all general questions together
-    general_sets: Annotated[dict[str, GeneralScores], IF_ANY] = {}  # where they have names of their own
-    declined: Annotated[list[float] | None, IF_KNOWN] = None  # of each task's own questions, in the last row
+    """Each task's accuracy under the blind table."""
+    gain_over: Annotated[dict[str, Gain], IF_ANY] = {}
+    """For each control, the final gain as `mean` and `by_task`, each with the two ends of its 95% interval."""
+    general: Annotated[GeneralScores | None, IF_KNOWN] = None
+    """Of all general questions together: `questions`, `zero_shot`, `accuracy`, `after_each_task` and `declined`."""
+    general_sets: Annotated[dict[str, GeneralScores], IF_ANY] = {}
+    """The same for each set that has a name."""
+    declined: Annotated[list[float] | None, IF_KNOWN] = None
+    """The share of each task's questions that the final router declined."""
     true_task: Annotated[list[float] | None, IF_KNOWN] = None
-    last_expert: Annotated[list[float] | None, IF_KNOWN] = None  # where it was the only expert to be scored
+    """Each task's accuracy when its own expert answers."""
+    last_expert: Annotated[list[float] | None, IF_KNOWN] = None
+    """With run.score_experts=last, that expert's accuracy on each task."""
     full_matrix: Annotated[list[list[float]] | None, IF_KNOWN] = None
+    """With run.score_future, `matrix` with all tasks in each row."""
     official: Annotated[OfficialScores | None, IF_KNOWN] = None
+    """Where an official scorer has a defect, the `zero_shot`, `matrix` and `metrics` that it gives."""
 
     @property
     def general_by_name(self) -> dict[str, GeneralScores]:

@@ -1,4 +1,18 @@
-"""Standard errors and confidence intervals, with the questions about one image as one cluster."""
+"""Standard errors and confidence intervals, with the questions about one image as one cluster.
+
+Questions about one image tend to be right or wrong together. So for n questions on G images, we add up each image's
+deviations from the task's mean:
+
+    standard error = sqrt(G / (G - 1) * sum of the squares of those totals) / n
+
+Two methods are compared in pairs of runs that have the same seed and task order. The choice of test images gives a
+margin a, and the variation between the pairs a margin b, each from Student's t:
+
+    95% interval = mean difference ± sqrt(a² + b²)
+
+With several pairs, the chance in single answers enters both margins, so the interval tends to be too wide. With one
+pair, it says nothing about other seeds. No interval is corrected for the number of tasks.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""How many samples a rank takes at a time. The ranks agree on the sizes, and within a run they only ever shrink."""
+"""How many samples a rank takes at a time. The ranks agree on the sizes, and within a run they only ever shrink.
+
+For training, `auto` tries a step on the task's longest texts, with replay and Adam's state, and keeps a tenth of the
+GPU free. For scoring, it starts with 512 on a GPU and 64 on a CPU. The sizes are stored in `batch_sizes.json`. On a
+CPU, a process that runs out of memory is usually killed, so `auto` cannot help there.
+"""
 
 import gc
 import logging

@@ -69,6 +69,7 @@ class ContinualRunner:
         self.on_task_learned: Callable[[], None] = lambda: None
         self._provenance = provenance(config, benchmark, model)
         self._logs: list[TrainingLog] = []
+        self._spot_check = SpotCheck(model, self.sources["eval"], benchmark.splits[self.run.eval_split])
         self._continued: dict[str, Learned] = {}  # what the tasks that get more data start from
         logger.info(
             "Device: %s (%s), precision %s, %d rank(s).",
@@ -225,7 +226,7 @@ class ContinualRunner:
             logger.info("Task %d of %d: %s, %d questions", index + 1, self._total, name, len(current.records))
             limit = max(self.benchmark.info.answer_tokens.get(task, 0) for task in tasks)
             texts = check_training_texts(self.model.backbone, current.records, limit)
-            spot_check = SpotCheck(self.model, self.sources["eval"], self.benchmark.splits[self.run.eval_split])
+            self._spot_check.before_task()
             seed_everything(self.run.seed, "begin", name)  # by name, so that a task trains alike wherever it stands
             if index:
                 self.model.backbone.adapters.freeze_copies(self.model.backbone.first_task_modules())
@@ -246,7 +247,7 @@ class ContinualRunner:
         with error_context(f"finishing task '{name}'"):
             seed_everything(self.run.seed, "end", name)
             report = self._finish(current)
-            if not (experts_unchanged := spot_check.passes()):
+            if not (experts_unchanged := self._spot_check.passes()):
                 logger.warning("The method sets experts_are_final, but old answers have changed, so none is reused.")
             figures = {
                 "tasks": tasks,

@@ -52,11 +52,11 @@ class Objective:
                 self._exchange(vector)
             self._adjust_gradients(batches)
             norm = nn.utils.clip_grad_norm_(self.parameters, max_grad_norm or math.inf)
-            numbers = [number.double().to(self._model.device) for number in (norm, *found.values())]
-            # One rank's loss can be infinite while the gradient is not, and all ranks must stop together.
-            numbers.append(_mean_over_ranks(torch.stack(numbers[1:]).sum()))
-            norm, *values, loss = torch.stack(numbers).tolist()  # a single rank's one wait for the device
+            numbers = torch.stack([number.to(self._model.device) for number in (norm, *found.values())])
+            norm, *values = numbers.tolist()  # a single rank's one wait for the device
             its_terms = dict(zip(found, values, strict=True))
+            # One rank's loss can be infinite while the gradient is not, and all ranks must stop together.
+            loss = _mean_over_ranks(numbers[1:].double().sum()).item() if get_world_size() > 1 else sum(values)
             if not math.isfinite(loss + norm):
                 raise Diverged(f"the loss is {loss:g} and the gradient's norm is {norm:g}; no checkpoint is harmed")
             self.optimizer.step()

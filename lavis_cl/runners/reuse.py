@@ -4,42 +4,56 @@ from collections.abc import Mapping
 
 from lavis_cl.datasets.records import Sample
 from lavis_cl.datasets.shards import ShardSet
+from lavis_cl.methods.base import Batch
 from lavis_cl.methods.experts import promises_final_experts
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import gather
 from lavis_cl.runners.batches import BatchSource
 
 QUESTIONS_PER_TASK = 2
+Experts = tuple[int | None, ...]  # that answered a task's questions
+Outputs = dict[Experts, object]
 
 
 class SpotCheck:
-    """Asks a few questions of each task that the model has learned, now and again after the next task.
+    """Asks a few questions of each task that the model has learned, and again after every later task.
 
-    The answers' probabilities must be equal to the last bit, so any change to an expert shows. Each question is a batch
-    of its own, or rounding would differ.
+    The answers' probabilities must be equal to the last bit, so any change to an expert shows. Outputs are compared
+    only where the same experts answered, since a batch that is split in another way rounds differently.
     """
 
     def __init__(self, model: ContinualModel, source: BatchSource, scored: Mapping[str, ShardSet]) -> None:
-        self._model = model
-        tasks = [task for task in model.method.tasks if task in scored and promises_final_experts(model.method)]
-        self._batches = [
-            source.fetch([Sample(record, scored[task].images[record.image])])
-            for task in tasks
-            for record in scored[task].records[:QUESTIONS_PER_TASK]
-        ]
-        self._before = self._outputs()
+        self._model, self._source, self._scored = model, source, scored
+        self._latest: dict[str, tuple[Batch, Outputs]] = {}  # by task
+
+    def before_task(self) -> None:
+        """Asks the questions of the tasks that it has not met yet."""
+        if not promises_final_experts(self._model.method):
+            return
+        for task in self._model.method.tasks:
+            if task in self._scored and task not in self._latest:
+                part = self._scored[task]
+                batch = self._source.fetch([Sample(r, part.images[r.image]) for r in part.records[:QUESTIONS_PER_TASK]])
+                self._latest[task] = batch, self._outputs(task, batch)
 
     def passes(self) -> bool:
-        """Every rank calls it."""
-        now = self._outputs()
-        return all(gather(all(now.get(key, then) == then for key, then in self._before.items())))
+        """Every rank calls it, after the task."""
+        is_same = True
+        for task, (batch, before) in self._latest.items():
+            now = self._outputs(task, batch)
+            is_same &= all(now[experts] == before[experts] for experts in now.keys() & before.keys())
+            self._latest[task] = batch, now
+        return all(gather(is_same))
 
-    def _outputs(self) -> dict[object, object]:
-        """By question and by the expert that answered: its own task's, and the one that the router chose."""
-        outputs: dict[object, object] = {}
-        for number, batch in enumerate(self._batches):
-            for expert in (self._model.method.tasks.index(batch.records[0].task), None):
-                with self._model.backbone.recording() as generations:
-                    (answer,) = self._model.answer(batch.features, batch.questions, expert)
-                outputs[number, expert, answer.expert] = answer.text, generations
+    def _outputs(self, task: str, batch: Batch) -> Outputs:
+        """Through the router, and from the task's own expert if the router chose any other."""
+        own = self._model.method.tasks.index(task)
+        outputs = self._asked(batch, None)
+        if (own,) * len(batch) not in outputs:
+            outputs |= self._asked(batch, own)
         return outputs
+
+    def _asked(self, batch: Batch, expert: int | None) -> Outputs:
+        with self._model.backbone.recording() as generations:
+            answers = self._model.answer(batch.features, batch.questions, expert)
+        return {tuple(answer.expert for answer in answers): ([answer.text for answer in answers], generations)}

@@ -1,4 +1,15 @@
-"""The body of a request to `/v1/chat/completions` -> a `Chat`. What we would not honour is refused, never ignored."""
+"""The body of a request to `/v1/chat/completions` -> a `Chat`. What we would not honour is refused, never ignored.
+
+- `messages` holds any system prompt, and then turns that end with `user`. One message may hold images, each as a
+  `data:` address. Only Hugging Face models take earlier turns, no image or several.
+- `max_tokens` defaults to the limit with which the run was scored, or to 256 when a Hugging Face model answers as
+  `bare`.
+- `temperature` 0, the default, decodes as the run did. A higher value samples, and `seed` makes that repeatable.
+- `stream` sends the words as they are written. They come in one piece if the request shares its batch, or if the run
+  uses beams or disjoint answers.
+
+Any other parameter that would change an answer, such as `stop` or `tools`, is refused.
+"""
 
 import base64
 import io

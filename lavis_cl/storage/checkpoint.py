@@ -1,4 +1,12 @@
-"""A checkpoint: all that was learned up to some task, and never the frozen backbone."""
+"""A checkpoint: all that was learned up to some task, and never the frozen backbone.
+
+`tensors.safetensors` has `adapters/<name>/<peft's key>`, `method/<key>` and `state/<key>`. Its `trained/<n>` has a
+63-bit hash of each training question of task n, counted from 0.
+
+A checkpoint holds no code, and links in it are not followed. It is refused if the backbone's weights differ. It may
+name a local path, a model on Hugging Face's hub or a shipped model type's weights, and any other URL must be allowed
+with an option. Its checksums guard against accidents, and not against forgery.
+"""
 
 import hashlib
 import json
@@ -27,9 +35,12 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointMetadata(StateMetadata, frozen=True):
-    model: dict[str, Any]  # the section of that name
+    model: dict[str, Any]
+    """The section of that name."""
     backbone_fingerprint: str
+    """A hash of the frozen weights."""
     run: TrainingRecord
+    """The data, settings and figures of training, as in `results.json`."""
 
 
 class Checkpoint(SavedState[CheckpointMetadata]):

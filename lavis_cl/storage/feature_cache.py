@@ -1,4 +1,13 @@
-"""Image features on disk, so that the frozen image encoder sees each image once, across tasks, epochs and runs."""
+"""Image features on disk, so that the frozen image encoder sees each image once, across tasks, epochs and runs.
+
+An entry is reused only for the same image content, weights, image transform, precision, stack and kind of device. Each
+run also encodes one fixed picture, and compares it with what the cache holds for it. If you edit a backbone in a way
+that affects only some kinds of image, delete the cache yourself.
+
+Nothing is cached if the images are augmented, or if the image encoder has adapters. The cache stops growing at
+`run.feature_cache_gb` for one backbone, or when 5 GB of the disk are left. Runs that fill it at the same time do not
+count each other's entries.
+"""
 
 import hashlib
 import json

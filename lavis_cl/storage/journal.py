@@ -1,4 +1,7 @@
-"""What passes over the data have computed so far, so that a restarted run need not do fusion or scoring again."""
+"""What passes over the data have computed so far, so that a restarted run need not do fusion or scoring again.
+
+Each `pass_*.json` in `progress/` has the outputs of some finished `batches`, and how many `records` are done.
+"""
 
 import hashlib
 from collections.abc import Iterable, Sequence

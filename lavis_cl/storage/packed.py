@@ -1,4 +1,8 @@
-"""A packed model: a checkpoint's two files, a model card, and `packed.json`. docs/formats.md describes them."""
+"""A packed model: a checkpoint's two files, a model card, and `packed.json`.
+
+The checkpoint has lost all that names a local file. In `packed.json`, `base_models` gives the `name` and `revision` on
+the hub for each key of the `model` section that names a model there. The card is never read, so you may edit it.
+"""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,8 @@
-"""What `results.json` holds. docs/formats.md describes each field."""
+"""What `results.json` holds.
+
+It is rewritten after every task. Accuracies are in percent, and lists follow the order of `tasks`. A field that does
+not apply may be left out.
+"""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -61,31 +65,57 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
     """Of one task, or of several that were learned at once. The method's report stands beside these fields."""
 
     task: str = ""
+    """Its name."""
     tasks: list[str] = []
+    """The tasks that were learned."""
     samples: int = 0
+    """The training samples, with any generated ones."""
     steps: int = 0
+    """The optimiser steps."""
     warmup_steps: int = 0
+    """Those of them that were warm-up."""
     global_batch_size: int = 0
+    """The samples in a step."""
     world_size: int = 0
-    batch_size: Annotated[int, IF_ANY] = 0  # the most that a rank took at a time
+    """The number of ranks."""
+    batch_size: Annotated[int, IF_ANY] = 0
+    """The most samples that a rank took at a time."""
     device_name: Annotated[str, IF_ANY] = ""
-    peak_gpu_gb: Annotated[float, IF_ANY] = 0.0  # of the first rank, so far
-    peak_host_gb: Annotated[float, IF_ANY] = 0.0  # the same in main memory
+    """The first rank's device."""
+    peak_gpu_gb: Annotated[float, IF_ANY] = 0.0
+    """The first rank's peak memory on a GPU, so far."""
+    peak_host_gb: Annotated[float, IF_ANY] = 0.0
+    """The same in main memory."""
     object_groups: list[int] = []
+    """VQACL's object groups, in the order in which they were learned."""
     epoch_losses: list[float] = []
-    loss_curve: Annotated[list[float], IF_ANY] = []  # the means of equal stretches of the steps
-    validation: Annotated[list[tuple[int, float]], IF_ANY] = []  # steps and scores
+    """Each epoch's mean loss."""
+    loss_curve: Annotated[list[float], IF_ANY] = []
+    """The mean loss in each of up to 40 equal stretches of the steps."""
+    validation: Annotated[list[tuple[int, float]], IF_ANY] = []
+    """Pairs of a step and its validation accuracy."""
     routed_validation: Annotated[float | None, IF_KNOWN] = None
+    """The validation accuracy after the task, with the router choosing the expert."""
     kept_step: Annotated[int, IF_ANY] = 0
+    """With run.keep_best_step, the step whose weights were kept."""
     loss_terms: dict[str, float] = {}
+    """The mean of each term of the loss."""
     trainable_parameters: int = 0
+    """The parameters that trained."""
     router_parameters: int = 0
+    """How many of those are the router's."""
     unwritable_answers: int = 0
+    """The different training answers that the model could not write."""
     cut_texts: int = 0
-    other_cut_texts: Annotated[int, IF_ANY] = 0  # not the task's own, and met since the run was last resumed
+    """The task's training questions and answers that were cut."""
+    other_cut_texts: Annotated[int, IF_ANY] = 0
+    """Other texts that were cut, such as a method's own prompts, since the run was last resumed."""
     seconds: float = 0.0
+    """The time since the task began, or was last resumed."""
     kept_bytes: dict[str, int] = {}
-    experts_unchanged: Annotated[bool, IF_ANY] = False  # whether no earlier expert was seen to answer differently
+    """What the method keeps after this task."""
+    experts_unchanged: Annotated[bool, IF_ANY] = False
+    """Whether experts that were promised to be final still answered as before."""
 
     @property
     def report(self) -> dict[str, Any]:
@@ -122,19 +152,33 @@ class EarlierRun(BaseModel, frozen=True):
 
 class _Conditions(BaseModel, frozen=True):
     benchmark: BenchmarkInfo
+    """Its `name` and protocol, whether it is a `reconstruction`, and the questions that were left out."""
     seed: int
+    """The run's seed."""
     config: dict[str, Any]
+    """Every setting, with the defaults."""
     data_sha256: Checksums
-    compositional_scorers: dict[str, str] = {}  # of the general sets too
+    """The data's checksums, by split and task."""
+    compositional_scorers: dict[str, str] = {}
+    """The scorers of the compositional tests and of the general sets."""
     data_root: Annotated[str | None, IF_ANY] = None
+    """Where the data was when the run began."""
     method_file_sha256: str | None = None
-    code: Annotated[dict[str, str], IF_ANY] = {}  # by module, the checksums of the source with which the run began
-    resumed_code: Annotated[list[dict[str, str]], IF_ANY] = []  # and, where they differed, with which it went on
+    """The checksum of model.method_file."""
+    code: Annotated[dict[str, str], IF_ANY] = {}
+    """By module, the checksums of the source with which the run began."""
+    resumed_code: Annotated[list[dict[str, str]], IF_ANY] = []
+    """The same for any other source with which it went on."""
     continued_from: list[EarlierRun] = []
-    earlier_folders: Annotated[list[str], IF_ANY] = []  # of all the runs that led to it, the oldest first
-    text_limit: Annotated[int | None, IF_ANY] = None  # the number of tokens to which prompts and targets were cut
+    """The earlier runs that trained the model, each with its tasks, data and checksums."""
+    earlier_folders: Annotated[list[str], IF_ANY] = []
+    """Where those runs were, the oldest first."""
+    text_limit: Annotated[int | None, IF_ANY] = None
+    """The number of tokens to which prompts and targets were cut."""
     versions: Versions
+    """The versions of the packages."""
     reading_version: int
+    """The version of the rules by which the files were read."""
 
     @property
     def is_from_other_release(self) -> bool:
@@ -157,24 +201,36 @@ class Provenance(_Conditions, frozen=True):
     """What was run, so that two results can be compared."""
 
     tasks: list[str]
+    """The tasks, in the order of training."""
     split: str
+    """The split that was scored."""
     scorer: str
+    """Its scorer."""
     method: dict[str, Any]
+    """The method's name and settings."""
     preset_of: Annotated[str | None, IF_ANY] = None
+    """For a preset, the method that it configures."""
     backbone: BackboneInfo
+    """The model type, the weights' sources, fingerprint and revisions on the hub, and the precision."""
     sample_counts: dict[str, dict[str, int]]
+    """The number of questions, by split and task."""
     roles: dict[str, Role]
-    device: Annotated[DeviceInfo | None, IF_ANY] = None  # of the first rank, when the run began
+    """The role of each setting."""
+    device: Annotated[DeviceInfo | None, IF_ANY] = None
+    """The first rank's device when the run began."""
     resumed_with: Annotated[list[Versions], IF_ANY] = []
+    """Any other versions with which it was resumed."""
     run_id: Annotated[str | None, IF_ANY] = None
-    # Of an evaluation
+    """A hash of how the run began, which its snapshots and journals carry too."""
     checkpoint: Annotated[str | None, IF_ANY] = None
+    """In an evaluation, what was scored."""
     trained: Annotated[TrainingRecord | None, IF_ANY] = None
-    # Of a rescored copy
+    """In an evaluation, how that checkpoint was trained."""
     rescored_from: Annotated[str | None, IF_ANY] = None
-    # Of the sequence that `learn` puts together. Its first row may hold several tasks. The value tells the old
-    # run's settings from others, so that its seeds are pooled.
+    """In a rescored copy, where it came from."""
     joined_from: Annotated[str | None, IF_ANY] = None
+    """In the sequence that `learn` puts together, a hash of the old run's settings, so that its seeds are pooled. The
+    first row of such a matrix may hold several tasks."""
 
     def scorer_of(self, task: str) -> str:
         return self.benchmark.task_scorers.get(task, self.scorer)
@@ -209,10 +265,15 @@ class Measurements(Scores, frozen=True):
     """All that scoring adds to the results."""
 
     stages_sha256: dict[str, str]
+    """The checksum of each stage's file."""
     cut_questions: int = 0
-    unanswerable_questions: Annotated[int, IF_ANY] = 0  # the model could write none of their references
+    """The scored questions that were cut."""
+    unanswerable_questions: Annotated[int, IF_ANY] = 0
+    """The scored questions none of whose references the model could write."""
     wrong_answers: list[WrongAnswer] = []
-    seconds_per_answer: Annotated[float, IF_ANY] = 0.0  # of the latest row, in batches, without encoding images
+    """The mistakes that the report shows."""
+    seconds_per_answer: Annotated[float, IF_ANY] = 0.0
+    """The time of an answer in the latest row, in batches and without encoding the images."""
 
     @field_validator("stages")
     @classmethod
@@ -225,8 +286,10 @@ class Measurements(Scores, frozen=True):
 
 
 class Results(Provenance, Measurements, frozen=True):
-    training: list[TrainingLog] = []  # an evaluation has `trained` instead
+    training: list[TrainingLog] = []
+    """An entry for each row of `matrix`. An evaluation has `trained` instead."""
     kept_bytes: Annotated[dict[str, int], IF_ANY] = {}
+    """The bytes kept of old `images`, `questions`, `answers` and `statistics`, and of all learned `weights`."""
 
     @classmethod
     def of(cls, provenance: Provenance, measured: Measurements, training: Sequence[TrainingLog] = ()) -> "Results":

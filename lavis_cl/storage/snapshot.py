@@ -1,4 +1,8 @@
-"""A snapshot: the state of a task's training after some step."""
+"""A snapshot: the state of a task's training after some step.
+
+It is laid out like a checkpoint, in `progress/task_NN/step_N/`. It also has the optimiser's moments, each rank's
+`random` state and the `position` in training, and with run.keep_best_step the best step under `best/`.
+"""
 
 from dataclasses import dataclass, field
 from pathlib import Path

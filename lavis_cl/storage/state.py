@@ -35,10 +35,13 @@ def tensor_bytes(tensors: Mapping[str, Tensor]) -> bytes:
 
 class StateMetadata(BaseModel, frozen=True):
     tasks: list[str]
-    # `SavedState.write` fills these in.
+    """The tasks that have been learned."""
     method_state: dict[str, Any] = {}
+    """The JSON part of the method's state. `SavedState.write` fills in this and the next two."""
     state_tensors: list[str] = []
+    """The names of its tensors."""
     tensors_sha256: str = ""
+    """The checksum of `tensors.safetensors`."""
 
 
 M = TypeVar("M", bound=StateMetadata)

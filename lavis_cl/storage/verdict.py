@@ -1,4 +1,7 @@
-"""What `verdict.json` holds: how the old tasks and the general questions fared in a `learn` or a `forget`."""
+"""What `verdict.json` holds: how the old tasks and the general questions fared in a `learn` or a `forget`.
+
+It has the list `changes`, the names that got clearly `worse`, and under `skipped` why any test was not scored.
+"""
 
 from pathlib import Path
 
@@ -14,12 +17,19 @@ class Change(BaseModel, frozen=True):
     """In percent and in points, on the questions that were asked both before and after."""
 
     name: str
+    """The task or the general set."""
     is_general: bool
+    """Whether it is a general set."""
     questions: int
+    """How many were asked."""
     before: float
+    """The old model's accuracy."""
     after: float
-    low: float | None  # the paired 95% interval of the change. A test with one image has none.
+    """The new model's."""
+    low: float | None
+    """The lower end of the change's paired 95% interval. A test with one image has none."""
     high: float | None
+    """Its upper end."""
 
     @property
     def is_clearly_worse(self) -> bool:

@@ -1,5 +1,5 @@
 # Scores the bare SmolVLM-256M on ChartQA, to compare with its authors' figure. Run it with `evaluate --bare`.
-# docs/serving.md has the command, which adds the prompt that the authors used.
+# benchmarks/README.md has the command, which adds the prompt that the authors used.
 model:
   arch: hf_vlm_cl
   model_type: smolvlm_256m

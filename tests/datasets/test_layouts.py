@@ -44,6 +44,9 @@ def test_files_that_look_meant_for_us_are_named(tmp_path, caplog):
     assert ": dev.json, test.xlsx, train_2.json. " in caplog.text
     outline("custom", tmp_path, train_file="train.json", test_file="test.json")
     assert ": dev.json, val.json. " in caplog.text
+    caplog.clear()
+    outline("custom", tmp_path, "val", train_file="train.json", val_file="val.json")  # as `learn` with no --test
+    assert "Not read" not in caplog.text
 
 
 @pytest.mark.parametrize(

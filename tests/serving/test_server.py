@@ -107,7 +107,7 @@ def test_the_examples_of_the_docs_run_as_they_are_written(client, model, scored,
     monkeypatch.chdir(tmp_path)
     Image.open(scored[0]["image"]).save("photo.jpg")
     wanted = model.ask("photo.jpg", "How many boats are there?")
-    printed = subprocess.check_output(["bash", "-c", example("README.md", r"```bash\n(curl .*?)```")])
+    printed = subprocess.check_output(["bash", "-c", example("docs/serving.md", r"```bash\n(curl .*?)```")])
     assert json.loads(printed)["choices"][0]["message"]["content"] == wanted.answer
     exec(example("docs/serving.md", r"```python\n(.*?)```"), {})
     assert capsys.readouterr().out == f"{wanted.answer} {wanted.expert}\n"

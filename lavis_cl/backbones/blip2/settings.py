@@ -1,4 +1,21 @@
-"""The keys of the `model` section for BLIP-2. They are the same on both stacks."""
+"""BLIP-2: an image encoder, a Q-Former that turns its features into a few tokens, and T5 or OPT as the language model.
+
+LoRA goes on the query, key and value layers of self-attention, and on the feed-forward layers. In the full-size
+Q-Former, an adapter of rank 64 has 9,437,184 parameters. The Q-Former never sees the question, so an adapter there
+cannot act differently for two questions about one image.
+
+- If `pretrained` names a whole BLIP-2 of Hugging Face, that brings its own weights, sizes and tokenizer. A report
+  takes it and LAVIS's files for different backbones. The current stack loads it in fp32 first, which takes 16 GB for
+  Flan-T5-XL.
+- The keys are the same on both stacks, and so are the stored adapters. The current stack refuses sizes that
+  transformers cannot change.
+- Both stacks decode by the rules of transformers 4.26. With OPT, an answer ends at a line break, and the length
+  penalty counts only the answer's tokens.
+
+`tiny` has 2.2 million parameters, and knows only the images of `scenes`. Its pre-training leaves counts and places out
+of the captions, and teaches it to write each task's questions. So on `scenes`, training is bound to help and routing
+is easy, which says little about real photos. `python recipes/tiny/pretrain.py --out lavis_cl/assets/tiny` rebuilds it.
+"""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field

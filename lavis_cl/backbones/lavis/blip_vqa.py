@@ -4,24 +4,23 @@ import inspect
 import re
 from collections.abc import Collection, Sequence
 from contextlib import redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from lavis.common.utils import get_abs_path
 from lavis.models.med import BertConfig, XBertEncoder, XBertLMHeadDecoder
 from lavis.models.vit import VisionTransformerEncoder, interpolate_pos_embed
-from omegaconf import MISSING
 from torch import Tensor, nn
 from transformers import BertTokenizerFast
 from transformers.modeling_utils import no_init_weights
 
-from lavis_cl.backbones.base import Backbone, BackboneSettings, Encoded
+from lavis_cl.backbones.base import Backbone, Encoded
+from lavis_cl.backbones.blip_settings import BlipSettings
 from lavis_cl.backbones.hub import HubCheckpoint, vision_renamed
 from lavis_cl.backbones.sharing import beams_share_source, remember_projections
 from lavis_cl.backbones.weights import is_weight_file, load_weights, locate, read_weights
-from lavis_cl.config.roles import ADAPTERS, BINDING, RECORDED
 from lavis_cl.config.settings import require
 from lavis_cl.storage.files import read_json
 
@@ -37,22 +36,7 @@ _HEAD = "text_decoder.cls"
 
 
 @dataclass
-class BlipVQASettings(BackboneSettings):
-    pretrained: Annotated[str, RECORDED] = MISSING
-    """A Hugging Face name or folder, or a LAVIS checkpoint's URL or file."""
-    tokenizer: Annotated[str, RECORDED] = MISSING
-    """The tokenizer's hub name or folder."""
-    adapt_image_encoder: Annotated[bool, ADAPTERS] = False
-    """Whether the image encoder takes LoRA too, so that its features cannot be cached."""
-    adapt_all_layers: Annotated[bool, ADAPTERS] = False
-    """Whether cross-attention, attention outputs and embeddings take LoRA too, as in ZAF."""
-    train_answer_head: Annotated[bool, ADAPTERS] = False
-    """Whether the answer head trains in the first task, as in MaDQ."""
-    vit_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
-    """The image encoder's sizes, under LAVIS's names."""
-    med_config: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
-    """The sizes of the text encoder and decoder, under LAVIS's names."""
-
+class BlipVQASettings(BlipSettings):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.check_sizes(vit_config=inspect.signature(VisionTransformerEncoder).parameters, med_config=med_defaults())

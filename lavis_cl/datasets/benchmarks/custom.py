@@ -1,4 +1,8 @@
-"""A user's own tasks, from a folder with `train` and `test` files."""
+"""A user's own tasks, from a folder with `train` and `test` files.
+
+The validation file is called `val`, `valid`, `validation`, `validate` or `dev`. One file can hold several splits, if a
+field `split` names each row's and both `train_file` and `test_file` name the file.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -176,8 +176,8 @@ class Source:
             if getattr(settings, f"{split}_images")
         ]
         tables = [] if settings.dataset else [path for path in self._files() if not path.name.startswith((".", "~$"))]
-        if settings.train_file or settings.test_file:  # the user has chosen, so only a lacking split is worth a word
-            alike = [path for path in tables if any(path.stem.casefold() in SPLIT_NAMES[split] for split in lacking)]
+        if settings.train_file or settings.test_file:  # the user has chosen, and only validation can be overlooked
+            alike = [path for path in tables if "val" in lacking and path.stem.casefold() in SPLIT_NAMES["val"]]
         else:
             alike = [path for path in tables if _SPLIT_WORDS & set(re.findall("[a-z]+", path.stem.casefold()))]
         read = {

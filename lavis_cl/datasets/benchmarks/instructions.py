@@ -1,4 +1,11 @@
-"""What CoIN, UCIT and MLLM-DCL share: a folder for each task, with LLaVA's training and test files."""
+"""What CoIN, UCIT and MLLM-DCL share: a folder for each task, with LLaVA's training and test files.
+
+The tasks' folders lie in `root`, or in its `Instructions_Original/`, `Instruction_Original/` or `instructions/`. The
+questions already end with an instruction, so `model.instruction` is not added. As in the official code, a truncated
+JPEG is read as far as it goes, and a turn with several `<image>` shows its image once.
+
+The counts that `prepare` prints as published are rounded and second-hand.
+"""
 
 import posixpath
 from collections import Counter

@@ -1,4 +1,9 @@
-"""UCIT (Guo et al., ACL 2025): six tasks that LLaVA's own tuning has not seen, two of them captioning."""
+"""UCIT (Guo et al., ACL 2025): six tasks that LLaVA's own tuning has not seen, two of them captioning.
+
+The tasks are `ImageNet-R`, `ArxivQA`, `VizWiz`, `IconQA`, `CLEVR-Math` and `Flickr30k`, each tested on
+`test_3000.json`. The caption tasks also need `val_coco_type_3000.json`, in the order of the questions, since the
+official scorer pairs them by place. ArxivQA's test prompts hold a rationale that often states the answer.
+"""
 
 import posixpath
 from collections import defaultdict

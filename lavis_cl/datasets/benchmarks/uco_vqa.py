@@ -1,4 +1,9 @@
-"""The VQA side of UCo-VQA (Gao et al., CVPR 2026): eight tasks by VQA v2's question type."""
+"""The VQA side of UCo-VQA (Gao et al., CVPR 2026): eight tasks by VQA v2's question type.
+
+The tasks are `location`, `commonsense`, `type`, `action`, `color`, `count`, `recognition` and `judge`. The shifted
+split needs `vqacp_v2_{train,test}_{questions,annotations}.json`. One split's test questions can be the other's
+training questions, so `evaluate` refuses to mix them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,15 @@
-"""What the two benchmarks on VQA v2 share: its sources, Karpathy's split, the image filter and COCO-GQA."""
+"""What the two benchmarks on VQA v2 share: its sources, Karpathy's split, the image filter and COCO-GQA.
+
+The photos are COCO 2014's, in `images/train2014/` and `images/val2014/`. These files lie in `root` or
+`root/annotations/`:
+
+- For `source: vqa_v2`, `v2_OpenEnded_mscoco_{train,val}2014_questions.json` and
+  `v2_mscoco_{train,val}2014_annotations.json`.
+- For `source: lavis`, its `vqa_train.json` and `vqa_val.json`. A question's type then follows from its opening words.
+- For both, Karpathy's `dataset_coco.json`, whose `restval` counts as training data.
+- For COCO-GQA, GQA's `val_all_questions.json` and Visual Genome's `image_data.json`. That test has every question
+  about one of Karpathy's test photos.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,19 @@
-"""VQACL (Zhang et al., CVPR 2023): VQA v2 in ten tasks by question type, on Karpathy's split."""
+"""VQACL (Zhang et al., CVPR 2023): VQA v2 in ten tasks by question type, on Karpathy's split.
+
+The tasks are `recognition`, `location`, `judge`, `commonsense`, `count`, `action`, `color`, `type`, `subcategory` and
+`causal`. Beside COCO's images, `root` needs these, which the README of `zhangxi1997/VQACL` leads to:
+
+- `Partition_Q/karpathy_{train,val,test}_q_<task>.json`, the official tasks.
+- `ImgId_cate_map.json`. VQACL drops every image whose category id is 80 or more, and counts its questions after that.
+- `features/{train,val}2014_obj36.h5`, for VL-T5 alone.
+
+Without the partitions, we sort VQA v2's questions ourselves, which is a reconstruction. Questions of the type `how`
+belong to no task. A `judge` question moves to `action` if its first 13 characters contain " men" or " woman", a rule
+that fits the official test file.
+
+With `novel_group=3`, only the first task trains on the images of object group 3. Each later task then has a *novel*
+accuracy on that group, and a *seen* accuracy on the rest. VQACL's own protocol also has `object_groups=true`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Multiple choice: how the options are shown, and which of them a file's answers mean."""
+"""Multiple choice: how the options are shown, and which of them a file's answers mean.
+
+The options are a list in `choices` or `options`, a cell such as `kettle|mug`, or the columns `A`, `B` and so on. They
+are shown as lettered lines, and the model learns the letter. The file's answer may be the letter, the index or the
+text. If all the answers together can be read in two ways, the run asks for `answer_format`.
+"""
 
 import re
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""One row of a user's file, and the values in it: a text, or a list of texts in one cell."""
+"""One row of a user's file, and the values in it: a text, or a list of texts in one cell.
+
+In `answers`, write `sofa|couch`, `sofa;couch` or `["sofa", "couch"]`. In `answer`, `sofa|couch` is refused, since it
+could be one answer or two.
+"""
 
 import ast
 import io

@@ -1,4 +1,12 @@
-"""CSV, JSON and JSON Lines, as rows that know their line."""
+"""CSV, JSON and JSON Lines, as rows that know their line.
+
+A table may be delimited by commas, semicolons, tabs or bars, and may have a title above its header. Every value is
+read as text, so `None` and `007` stay as they were typed. A table that shows signs of an unclosed quotation mark, or
+of a comma outside quotes, is refused.
+
+The library chardet recognises Unicode and the code pages that Excel saves. For a code page, a warning shows a sample
+of the text. UTF-8 with a stray byte is refused.
+"""
 
 import csv
 import io

@@ -1,4 +1,7 @@
-"""An Excel workbook as rows. A cell is read as the sheet shows it."""
+"""An Excel workbook as rows. A cell is read as the sheet shows it.
+
+So `50%` stays `50%`. A date, or an error such as `#N/A`, is refused.
+"""
 
 import re
 from collections import defaultdict

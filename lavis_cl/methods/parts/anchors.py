@@ -1,7 +1,7 @@
 """What HiDe and DISCO share. Each task trains an adapter alone, and keeps the mean features of its samples as anchors.
-In testing, a sample mixes the adapters by w = softmax(its mean cosine with each task's anchors / temperature).
 
-The papers take the features from CLIP. Ours are the backbone's own frozen ones.
+In testing, a sample mixes the adapters by w = softmax(its mean cosine with each task's anchors / temperature). The
+papers take the features from CLIP. Ours are the backbone's own frozen ones.
 """
 
 import random

@@ -1,4 +1,9 @@
-"""What EWC and MAS share: L = CE + strength * sum_i importance_i * (weight_i - anchor_i)²."""
+"""What EWC and MAS share:
+
+    L = CE + strength * sum_i importance_i * (weight_i - anchor_i)²
+
+There is no factor of one half.
+"""
 
 import random
 from abc import abstractmethod

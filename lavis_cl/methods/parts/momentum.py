@@ -1,4 +1,7 @@
-"""What ZAF and MaDQ share: a working adapter that trains, and its moving average, which teaches and answers."""
+"""What ZAF and MaDQ share: a working adapter that trains, and its moving average, which teaches and answers.
+
+In the first task the average is a copy of the working adapter. Each later task starts from the average.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

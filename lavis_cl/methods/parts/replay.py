@@ -1,4 +1,12 @@
-"""What the methods with a replay buffer share."""
+"""What the methods with a replay buffer share.
+
+The buffer is saved in the checkpoint, so checkpoints of these methods hold training images. It is of one of two kinds:
+
+- A quota (`er`, `a_gem`, `vs`, `vqacl`) is filled after each task, with equal shares for the tasks and their object
+  groups. It is replayed from the second task on.
+- A reservoir (`der`, `derpp`, `cls_er`, and `er` on request) is filled after each step, and replayed from the second
+  step on. A sample gets a new chance in every epoch, so it can be held twice.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

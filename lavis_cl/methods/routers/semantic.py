@@ -10,6 +10,9 @@ with the distances of its own vectors under cross-validation. Those say how far 
     3. The nearest candidate answers, by the tasks' mean covariances: linear discriminant analysis.
 
 A task's Gaussians depend on its own data alone. So the order of the tasks changes nothing, and one can be forgotten.
+
+They come from up to 5,000 images and questions, and take at most 2.5 MB. They are not private: with few samples, a
+covariance reveals much about its vectors. The defaults were chosen on held-out training questions.
 """
 
 import heapq
@@ -46,7 +49,8 @@ class Declining:
     give_away: Annotated[float | None, SCORING, BELOW_ONE] = 0.01
     """The share of a task's own new wordings that may be declined. With null, nothing is ever declined."""
     image_margin: Annotated[float, SCORING, POSITIVE] = 1.35
-    """An image is like a task's within this multiple of the distance that holds 90% of the task's own."""
+    """An image is like a task's within this multiple of the distance that holds 90% of the task's own. Lower it if
+    other photos reach an expert, and raise it if a task's own are declined."""
     trust_images: Annotated[bool, SCORING] = True
     """Whether a task's kind of image excuses an unfamiliar question. If not, it must be like the chosen task's."""
 

@@ -1,4 +1,4 @@
-"""The command of docs/serving.md, with a small random model of SmolVLM's family and made-up charts."""
+"""The command of benchmarks/README.md, with a small random model of SmolVLM's family and made-up charts."""
 
 import json
 import re

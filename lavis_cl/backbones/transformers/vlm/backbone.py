@@ -44,10 +44,10 @@ from lavis_cl.backbones.transformers.vlm.prefixes import (
     text_only_prefix,
 )
 from lavis_cl.backbones.transformers.vlm.quantization import quantized
-from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
 from lavis_cl.backbones.transformers.vlm.stock_path import StockPath, StockPrompts
 from lavis_cl.backbones.transformers.vlm.templates import THINKING
 from lavis_cl.backbones.uploads import on_host, padded_table, upload, upload_mask
+from lavis_cl.backbones.vlm_settings import VlmSettings
 from lavis_cl.datasets.conversation import (
     Question,
     QuestionInContext,

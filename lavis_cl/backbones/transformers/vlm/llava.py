@@ -18,7 +18,7 @@ from transformers import (
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from lavis_cl.backbones.transformers.loading import load_pretrained, require_complete
-from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
+from lavis_cl.backbones.vlm_settings import VlmSettings
 from lavis_cl.backbones.weights import load_weights, locate, read_weights
 from lavis_cl.errors import UserError
 

@@ -12,8 +12,8 @@ from lavis_cl.backbones.out_of_memory import is_out_of_memory
 from lavis_cl.backbones.transformers.loading import load_pretrained, quietly, require_complete
 from lavis_cl.backbones.transformers.vlm.llava import assembled_config, assembled_model, assembled_processor, vicuna_v1
 from lavis_cl.backbones.transformers.vlm.prompting import without_prompting
-from lavis_cl.backbones.transformers.vlm.settings import VlmSettings
 from lavis_cl.backbones.transformers.vlm.templates import plain_template, set_options
+from lavis_cl.backbones.vlm_settings import VlmSettings
 from lavis_cl.backbones.weights import locate
 from lavis_cl.errors import UserError, unknown
 from lavis_cl.seeds import seeded

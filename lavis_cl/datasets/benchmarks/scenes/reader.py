@@ -1,4 +1,8 @@
-"""Turns the rendered world into a benchmark."""
+"""Five synthetic tasks, whose images are drawn on first use: `shape`, `color`, `count`, `location` and `judge`.
+
+A scene has two groups of one to four objects, which differ in shape, colour and corner. Each test scene also has a
+question such as "How many red things are at the top left?". Those make up the compositional test `composed`.
+"""
 
 import io
 import random
