@@ -19,12 +19,12 @@ import yaml
 from lavis_cl.backbones.base import BackboneSettings
 from lavis_cl.catalogue import catalogue, project_files
 from lavis_cl.commands.arguments import COMMANDS, example, make_parser
-from lavis_cl.commands.descriptions import about_project, descriptions, opening_comment
+from lavis_cl.commands.descriptions import about_project, descriptions, opening_comment, without_summary
 from lavis_cl.config.roles import annotations, declared_roles, role_of
 from lavis_cl.config.settings import REQUIRED, Choices, as_plain, defaults_of, meanings
 from lavis_cl.datasets.benchmarks import BENCHMARKS
 from lavis_cl.datasets.settings import FolderSettings
-from lavis_cl.methods.registry import parse_method
+from lavis_cl.methods.registry import PRESETS, parse_method
 from lavis_cl.metrics.scorers import CORRECTED
 
 CHECKOUT = Path(__file__).parents[1]
@@ -57,6 +57,10 @@ def docstring(file: Path, _: str) -> str:
     return ast.get_docstring(ast.parse(file.read_bytes())) or ""
 
 
+def details(file: Path, name: str) -> str:
+    return without_summary(docstring(file, name))
+
+
 def limits(file: Path, _: str) -> str:
     constants = re.findall(r"^(\w+) = .*  # (.*)$", file.read_text("utf-8"), re.MULTILINE)
     values = [(_imported(file, name), comment) for name, comment in constants]
@@ -67,7 +71,8 @@ def limits(file: Path, _: str) -> str:
 def fields(file: Path, name: str) -> str:
     schema = _imported(file, name)
     keys = getattr(schema, "model_fields", None) or get_type_hints(schema)
-    return _table(["Field", "Holds"], [(f"`{key}`", meanings(schema)[key]) for key in keys])
+    meaning = meanings(schema)
+    return _table(["Field", "Holds"], [(f"`{key}`", meaning[key]) for key in keys])
 
 
 def version(file: Path, _: str) -> str:
@@ -84,20 +89,21 @@ def _settings_table(schema: type, defaults: Mapping[str, Any]) -> str:
     own = {key for base in schema.__mro__ if base not in shared for key in getattr(base, "__annotations__", {})}
     roles = declared_roles(schema, "section")
     rows = [
-        (f"`{key}`", _shown(value), meaning, role_of(f"section.{key}", roles).name.lower())
+        (f"`{key}`", value, meaning, role_of(f"section.{key}", roles).name.lower())
         for key, value, meaning in _described(schema, {key: defaults[key] for key in defaults if key in own})
     ]
     return _table(["Key", "Default", "Meaning", "Role"], rows) if rows else ""
 
 
-def _described(schema: type, values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+def _described(schema: type, values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str, str]]:
     """Each dotted key, with its value and its meaning."""
     types, meaning = get_type_hints(schema), meanings(schema)
     for key, value in values.items():
         if dataclasses.is_dataclass(types[key]):
+            yield prefix + key, "", meaning[key]
             yield from _described(types[key], value, f"{prefix}{key}.")
         else:
-            yield prefix + key, value, meaning[key] + _choices(annotations(schema)[key])
+            yield prefix + key, _shown(value), meaning[key] + _choices(annotations(schema)[key])
 
 
 def _choices(rules: Iterable[Any]) -> str:
@@ -135,6 +141,10 @@ def methods(*_: Any) -> str:
     rows = [(f"[`{name}`](#{name})", title, line) for name, (title, line) in listed.items()]
     sections = [_table(["Name", "In reports", "Idea"], rows)]
     for name in listed:
+        if preset := PRESETS.get(name):
+            fixed = " ".join(f"{key}={value}" for key, value in preset.settings.items())
+            sections += [f"## {name}", f"This is [`{preset.of}`](#{preset.of}) with `{fixed}`."]
+            continue
         method, defaults = parse_method({"name": name})
         sections += [f"## {name}", *descriptions(method, "lavis_cl.methods.parts")]
         sections.append(_settings_table(method.Settings, as_plain(defaults)))
@@ -154,10 +164,12 @@ def types(folder: Path, arch: str) -> str:
     rows = []
     for file in sorted(folder.glob(f"{arch.removesuffix('_cl')}_*.yaml")):
         model = yaml.safe_load(file.read_bytes())["model"]
-        weights = str(model.get("pretrained") or "").removeprefix("https://").replace(REQUIRED, "")
+        weights = str(model.get("pretrained") or "").replace(REQUIRED, "")
         remark = opening_comment(file) or model.get("note", "")
-        rows.append((f"`{model['model_type']}`", f"`{weights}`" if weights else "", remark))
-    return _table([f"`model_type` of `{arch}`", "Weights", "Remark"], rows)
+        others = {key: value for key, value in model.items() if key not in ("arch", "model_type", "pretrained", "note")}
+        sets = ", ".join(f"`{key}`: {_shown(value)}" for key, value in others.items())
+        rows.append((f"`{model['model_type']}`", f"`{weights}` {remark}" if weights else remark, sets))
+    return _table([f"`model_type` of `{arch}`", "Weights", "It also sets"], rows)
 
 
 def projects(*_: Any) -> str:
@@ -173,7 +185,6 @@ def scorers(*_: Any) -> str:
     return _table(["Scorer", "When an answer is right", "Corrected by"], rows)
 
 
-_MAKERS: dict[str, Callable[[Path, str], str]] = {
-    maker.__name__: maker
-    for maker in (docstring, limits, fields, version, settings, commands, methods, benchmarks, types, projects, scorers)
-}
+_OF_ONE_FILE = (docstring, details, limits, fields, version, settings)
+_OF_ALL_THAT_SHIPS = (commands, methods, benchmarks, types, projects, scorers)
+_MAKERS: dict[str, Callable[[Path, str], str]] = {maker.__name__: maker for maker in _OF_ONE_FILE + _OF_ALL_THAT_SHIPS}

@@ -13,7 +13,7 @@ from lavis_cl.commands.arguments import COMMANDS, example, make_parser
 from lavis_cl.metrics.scorers import SCORER_NAMES
 from lavis_cl.storage.checkpoint import Checkpoint
 from tests.made_up_files import write_photo
-from tests.tiny_runs import CHECKOUT, SMALL, results
+from tests.tiny_runs import CHECKOUT, SMALL, predictions, results, scored_pictures
 
 WRITTEN = [
     *(CHECKOUT / name for name in ("README.md", "CONTRIBUTING.md", "benchmarks/README.md")),
@@ -48,18 +48,24 @@ def test_the_reference_has_everything_that_ships(reference):
 @each_page
 def test_its_commands_parse_and_its_projects_ship(page):
     text = page.read_text("utf-8").replace("\\\n", "")
-    for line in re.findall(r"^(?:\$ )?lavis-cl (?!.*\$PROJECT)(.*)", text, re.M):
+    text = re.sub(r"^python (?:.* )?(train|evaluate)\.py", r"lavis-cl \1", text, flags=re.M)
+    text = text.replace("$PROJECT", "--cfg-path any.yaml")
+    for line in re.findall(r"^(?:\$ )?lavis-cl (.*)", text, re.M):
         assert make_parser().parse_args(shlex.split(line.partition(" > ")[0], comments=True)).command in COMMANDS
     assert set(map(project_name, re.findall(r"projects/\w+/\w+\.yaml", text))) <= project_files().keys()
 
 
 @each_page
 def test_its_keys_are_in_the_reference(page, reference):
-    declared = set(re.findall(r"^\| `([\w.]+)` \|", "".join(reference.values()), re.M))
-    declared |= {"arch", "model_type", "name", "checkpoint", "method_file", "backbone_file"}
-    declared |= {"dist_url", "cache_root"}  # LAVIS's own
     text = re.sub(r"```python.*?```", "", page.read_text("utf-8"), flags=re.S)
-    assert set(re.findall(r"(?<![\w./])(?:run|model(?:\.method)?|datasets\.\w+)\.(\w+(?:\.\w+)*)", text)) <= declared
+    for section, listed_in, others in (
+        ("run", "settings", {"dist_url", "cache_root"}),  # those two are LAVIS's own
+        ("model", "backbones", {"arch", "model_type", "checkpoint", "method_file", "backbone_file"}),
+        (r"model\.method", "methods", {"name"}),
+        (r"datasets\.\w+", "benchmarks", set()),
+    ):
+        declared = set(re.findall(r"^\| `([\w.]+)` \|", reference[listed_in], re.M))
+        assert set(re.findall(rf"(?<![\w./]){section}\.(?!method\.)(\w+(?:\.\w+)*)", text)) <= declared | others
 
 
 @each_page
@@ -84,6 +90,7 @@ def test_the_examples_of_the_commands_run_in_their_order(tmp_path, monkeypatch):
         (photos / f"{name}.csv").write_text("\n".join(["image,question,answer,task", *lines]))
     for number, name in enumerate([*range(20), "dock", "sky"]):
         write_photo(photos / f"{name}.jpg", 11 * number)
+    assert main(["init", "method"]) == 0
     with (
         patch("lavis_cl.commands.serve.run", return_value=0),
         patch("lavis_cl.commands.check_method.run", return_value=0),
@@ -94,3 +101,16 @@ def test_the_examples_of_the_commands_run_in_their_order(tmp_path, monkeypatch):
     assert results(tmp_path / "my_model")["tasks"] == ["count", "colour"]
     assert Checkpoint.find(tmp_path / "with_weather").tasks == ["count", "colour", "weather"]
     assert Checkpoint.find(tmp_path / "packed").tasks == ["count", "colour"]
+
+
+@pytest.mark.parametrize(
+    ("page", "index"), [("using", 0), pytest.param("lavis", 1, marks=pytest.mark.lavis)], ids=["ours", "LAVIS's"]
+)
+def test_the_examples_that_load_a_model_print_its_answer(page, index, finished_run, tmp_path, capsys):
+    line = predictions(finished_run, "task_03")[0]
+    photo = scored_pictures(tmp_path) / line["image"]
+    code = re.findall(r"```python\n(.*?)```", (CHECKOUT / f"docs/{page}.md").read_text("utf-8"), re.S)[index]
+    code = re.sub(r'"output/[\w/]+"', repr(str(finished_run)), code).replace('"material"', '"count"')
+    code = re.sub(r'"(photo.jpg|scene.png)"', repr(str(photo)), code)
+    exec(re.sub(r'"(What is the table made of|How many circles are there)\?"', repr(line["question"]), code), {})
+    assert re.search(rf"[ ']{line['prediction']}[ ']", capsys.readouterr().out)

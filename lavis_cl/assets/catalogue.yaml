@@ -83,16 +83,19 @@ scorers:  # when an answer is right. An official scorer keeps its defects, since
     UCIT's mean of BLEU-1 to 4, METEOR, ROUGE-L and CIDEr over a whole test, which can exceed 100. Its intervals are
     approximate. It needs Java and the extra `captions`.
   exact: It equals the reference, apart from case.
-  coin_gqa: It equals the reference, in lower case and without its final full stops.
+  coin_gqa: In lower case and without its final full stops, it equals the reference.
   coin_textvqa: Soft accuracy. Its defect is that `5` is right for `-5`, and an empty answer for `a`.
   coin_scienceqa: Its letter is the reference. Its defect is that `It is a dog` means A.
-  coin_imagenet: It contains the reference, or the reverse. Its defect is that an empty answer is right.
+  coin_imagenet: >-
+    It contains the reference, or the reverse. Its defects are that case counts, and that an empty answer is right.
   coin_ocrvqa: It equals the reference, apart from case. Its defect is that `Unanswerable` is always wrong.
   coin_grounding: As `box`. Its defect is that the last digit is dropped, so a small box can miss itself.
   dcl_rs_ad: It contains the reference. Its defect is that `no` is found in `I do not know`.
   dcl_med: It contains the reference. Its defect is that `0` is found in `10`.
-  dcl_fin: It equals the reference without its spaces and full stops. Its defect is that nothing can match `1.5`.
+  dcl_fin: Without its spaces and full stops, it equals the reference. Its defect is that nothing can match `1.5`.
   dcl_sci: >-
-    It equals a choice or contains the reference, and a list of states earns the share that it names. Its defect is
-    that naming every state is never wrong.
-  dcl_sci_corrected: As `text` for a choice, and else as `whole_words`. The list `A, B` against `B, C` scores 1/3.
+    It equals a choice or contains the reference, and a list of states earns the share that it names. Its defects are
+    that the list's order counts, and that naming every state is never wrong.
+  dcl_sci_corrected: >-
+    A choice is scored as by `text`, a list of states by its intersection over union, and anything else as by
+    `whole_words`.

@@ -1,7 +1,7 @@
 """BLIP: an image encoder, a question encoder and an answer decoder. LoRA goes on the last two.
 
-"Re-evaluating Continual VQA" also has `adapt_image_encoder`, `adapt_all_layers` and `train_answer_head`. Each adapter
-then holds its own copy of the head, which takes 96 MB.
+To adapt the same layers as "Re-evaluating Continual VQA", turn on `adapt_image_encoder`, `adapt_all_layers` and
+`train_answer_head`. Each adapter then holds its own copy of the head, which takes 96 MB.
 
 With the model type `base`, expect a zero-shot accuracy near 0, since its decoder has never read the question encoder.
 Unlike LAVIS's `BlipVQA`, ours masks the question's padding when it generates, so that an answer does not depend on its

@@ -47,6 +47,7 @@ class VLT5Settings(BackboneSettings):
     dropout: Annotated[float, TRAINING, BELOW_ONE] = 0.1
     """The dropout rate in training."""
     image_size: int | None = None  # type: ignore[assignment]
+    """Refused, because this model reads no pixels."""
     prompt: str = "vqa: {question}"
     question_cleaning: str = "none"
     max_answer_tokens: Annotated[int | None, TRAINING, POSITIVE] = None

@@ -36,7 +36,7 @@ class VlmSettings(BackboneSettings):
     random_weights: Annotated[bool, BINDING] = False
     """Whether the weights are random, which serves to check memory and speed."""
     trust_remote_code: Annotated[bool, FREE] = False
-    """Whether code that comes with the model may run, which is never stored."""
+    """Whether code that comes with the model may run. It is never stored, so give it to every command."""
     image_size: int | None = None  # type: ignore[assignment]
     """Refused, because the model's own processor sizes the images."""
     image_processor: Annotated[dict[str, Any], BINDING] = field(default_factory=dict)
@@ -53,6 +53,7 @@ class VlmSettings(BackboneSettings):
     instruction: Annotated[str, BINDING] = "Answer the question using a single word or phrase."
     """The text that follows each question, on a line of its own."""
     question_cleaning: Annotated[str, BINDING, one_of("none", "lowercase")] = "none"
+    """Whether a question stays as it is, or is put in lower case."""
     max_conversation_tokens: Annotated[int, SCORING, POSITIVE] = 2048
     """The most tokens in all turns but the one that is asked. Beyond that, whole turns are left out and counted."""
     decoding: Decoding = field(default_factory=lambda: Decoding(num_beams=1, length_penalty=1.0, max_new_tokens=32))

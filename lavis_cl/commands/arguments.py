@@ -93,7 +93,9 @@ def _add_ask_flags(command: argparse.ArgumentParser) -> None:
 
 
 def _add_serve_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--host", default="127.0.0.1", help="any other than this default needs an API key")
+    command.add_argument(
+        "--host", default="127.0.0.1", help="default: 127.0.0.1; one that others can reach needs an API key"
+    )
     command.add_argument("--port", type=int, default=8000, help="default: 8000; with 0, any free one")
     command.add_argument("--api-key", metavar="KEY", help="that clients must send; default: $LAVIS_CL_API_KEY")
     command.add_argument("--instruction", metavar="TEXT", help='in place of the model\'s; with "", none is added')
@@ -101,7 +103,7 @@ def _add_serve_flags(command: argparse.ArgumentParser) -> None:
 
 def _add_learn_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--train", required=True, help="the questions to learn, in any of our formats", **_FILE)
-    command.add_argument("--test", help="questions to score them by; a task that was learned keeps its own", **_FILE)
+    command.add_argument("--test", help="questions to score them by; without it, a learned task keeps its own", **_FILE)
     command.add_argument("--val", help="validation questions; default: training images are held out", **_FILE)
     command.add_argument("--task", metavar="NAME", help="for files without a task column")
     kind = command.add_mutually_exclusive_group()
@@ -172,9 +174,9 @@ def make_parser() -> argparse.ArgumentParser:
         for name, (text, _) in COMMANDS.items()
     }
 
-    for name in ("rescore", "export", "pack", "export-adapter"):
+    for name in ("rescore", "export", "export-adapter"):
         commands[name].add_argument("run", type=user_path, metavar="RUN", help="a run's folder")
-    for name in ("ask", "serve", "learn", "forget"):
+    for name in ("ask", "serve", "learn", "forget", "pack"):
         commands[name].add_argument(
             "run", type=user_path, metavar="RUN", help="a run's folder, a checkpoint, or a packed model or its hub name"
         )
@@ -216,7 +218,9 @@ def make_parser() -> argparse.ArgumentParser:
     commands["plan"].add_argument("--json", action="store_true", help="end with a line of JSON")
     commands["check-method"].add_argument("name", help="the method; its file goes in --options model.method_file=FILE")
 
-    commands["list"].add_argument("name", nargs="?", metavar="NAME", help="one of those, or run, or published")
+    commands["list"].add_argument(
+        "name", nargs="?", metavar="NAME", help="a method, backbone, benchmark or project; run; or published"
+    )
     commands["init"].add_argument("name", metavar="NAME", help="method, backbone, or a project such as custom/blip_cpu")
     commands["init"].add_argument("--out", type=user_path, metavar="FILE", help="default: its own name, here")
 
@@ -254,7 +258,10 @@ def make_parser() -> argparse.ArgumentParser:
     command.add_argument("--merge", action="store_true", help="for hf_vlm_cl: write a whole model, which needs no peft")
     command.add_argument("--writer", action="store_true", help="the expert's adapter that writes questions")
     command.add_argument(
-        "--names", choices=["lavis", "transformers"], default="lavis", help="the library whose model will load it"
+        "--names",
+        choices=["lavis", "transformers"],
+        default="lavis",
+        help="the library that will load a BLIP or BLIP-2; default: lavis",
     )
     command.add_argument("--out", required=True, type=user_path, metavar="DIR", help="a new or empty folder")
     return parser

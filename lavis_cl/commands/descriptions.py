@@ -12,10 +12,15 @@ from lavis_cl.catalogue import catalogue
 
 
 def descriptions(defined: type, package: str) -> list[str]:
-    """The docstring of its module, and then those of the modules in `package` that its base classes come from."""
+    """The docstring of its module, and then the details of the modules in `package` that its base classes come from."""
     shared = [base.__module__ for base in defined.__mro__ if base.__module__.startswith(f"{package}.")]
-    modules = dict.fromkeys([defined.__module__, *shared])
-    return [inspect.getdoc(sys.modules[module]) or "" for module in modules]
+    own, *others = (inspect.getdoc(sys.modules[name]) or "" for name in dict.fromkeys([defined.__module__, *shared]))
+    return [own, *filter(None, map(without_summary, others))]
+
+
+def without_summary(docstring: str) -> str:
+    """The first paragraph names a module's job, which matters only to a reader of the code."""
+    return docstring.partition("\n\n")[2]
 
 
 def opening_comment(file: Path) -> str:

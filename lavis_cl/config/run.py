@@ -113,7 +113,8 @@ class RunSettings(DeviceSettings):
     """Samples per optimiser step, over all ranks. With it, the number of ranks changes only dropout and rounding."""
 
     lr_sched: Annotated[str, TRAINING] = "linear_warmup_cosine_lr"
-    """The schedule of the learning rate, by its name in LAVIS's registry. It starts anew with each task."""
+    """`linear_warmup_cosine_lr`, `linear_warmup_step_lr`, or on the LAVIS stack any schedule in its registry. It starts
+    anew with each task, and does not apply under `auto_length`."""
     init_lr: Annotated[float, TRAINING, POSITIVE] = 1e-5
     """The learning rate at its peak."""
     min_lr: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.0
@@ -123,7 +124,7 @@ class RunSettings(DeviceSettings):
     warmup_steps: Annotated[int, TRAINING, NOT_NEGATIVE] = 1000
     """The length of warm-up."""
     max_warmup_fraction: Annotated[float, TRAINING, FRACTION] = 0.1
-    """Limits warm-up to this share of a task's steps."""
+    """Limits warm-up to this share of a task's steps, or under `auto_length` of `min_steps`."""
     lr_decay_rate: Annotated[float, TRAINING, POSITIVE] = 1.0
     """Under `linear_warmup_step_lr`, what the rate is multiplied by after each epoch."""
     weight_decay: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.05

@@ -14,7 +14,7 @@ from itertools import pairwise
 from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
 from annotated_types import Ge, Gt, Interval
-from pydantic import AfterValidator, ConfigDict, TypeAdapter, ValidationError, with_config
+from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter, ValidationError, with_config
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
@@ -132,7 +132,9 @@ def merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any
 def meanings(schema: type) -> dict[str, str]:
     """By key of a dataclass or a pydantic model, the docstring under its declaration."""
     found = {}
-    for base in filter(inspect.get_annotations, reversed(schema.__mro__)):
+    for base in reversed(schema.__mro__):
+        if base is BaseModel or not inspect.get_annotations(base):
+            continue
         body = ast.parse(textwrap.dedent(inspect.getsource(base))).body[0].body  # type: ignore[attr-defined]
         for line, following in pairwise(body):
             if isinstance(line, ast.AnnAssign) and isinstance(following, ast.Expr):

@@ -1,7 +1,8 @@
 """What makes two records the same: the image's bytes and the text, and never a row's place or a file's name.
 
-So a copy of a photo under another name is the same image. A resized or recompressed copy is not, and nor is a question
-the same in other words, or with its options in another order.
+A question is known by its image's bytes and its text. So a copy of a photo under another name is the same image. A
+resized or recompressed copy is not, and nor is a question the same in other words, or with its options in another
+order.
 """
 
 from collections import Counter

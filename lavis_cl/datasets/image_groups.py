@@ -1,7 +1,7 @@
 """The several images of one question. From the reader to the backbone they pass for one, with one name and checksum.
 
-List them in `image` or `images`, or use MMMU's columns `image_1`, `image_2` and so on. The model sees them in that
-order, and then the text. Two groups that share one image may be in different splits.
+List a question's several images in `image` or `images`, or use MMMU's columns `image_1`, `image_2` and so on. The
+model sees them in that order, and then the text. Two groups that share one image may be in different splits.
 """
 
 import hashlib

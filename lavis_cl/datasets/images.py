@@ -1,6 +1,6 @@
 """A file's bytes as the picture that a person sees.
 
-It is turned upright by its EXIF data, and anything transparent is shown on white. A truncated file is refused.
+A photo is turned upright by its EXIF data, and anything transparent is shown on white. A truncated file is refused.
 """
 
 import io

@@ -1,8 +1,9 @@
 """An image of any mode as RGB, with no more than one further copy of it in memory.
 
 A 16-bit grey image is scaled so that 65,535 is white. If no value exceeds 4,095, it is read as a 12-bit scan. For
-other deep grey images, white is the first usual limit that fits, or else the highest value. That guess is made for
-each image, with a warning. If brightness must be comparable between images, convert them to 8 bits yourself.
+other deep grey images, white is the first of 1 (for floats), 255, 4,095 and 65,535 that fits, or else the highest
+value. That guess is made for each image, with a warning. If brightness must be comparable between images, convert them
+to 8 bits yourself.
 """
 
 import logging

@@ -35,7 +35,8 @@ class DataSettings:
     data_type: Annotated[str, RECORDED] = "images"
     """Only LAVIS's base class of builders reads it."""
     task_order: Annotated[list[str] | str | None, RECORDED] = None
-    """The tasks to learn, as a list or as the name of a published order. By default, all in their usual order."""
+    """The tasks to learn, as a list or as the name of a published order. By default, all in their usual order, which is
+    called `order1`."""
     max_train_per_task: Annotated[int | None, RECORDED, POSITIVE] = None
     """The most training questions of a task. They are the same for every method and seed."""
     max_test_per_task: Annotated[int | None, RECORDED, POSITIVE] = None
@@ -69,7 +70,8 @@ class DataSettings:
     """The most images in one tar file."""
     vis_processor: Annotated[dict[str, Any], RECORDED] = field(default_factory=dict)
     """The image processors for `train` and `eval`, as LAVIS names them. The default is a plain resize, since flips and
-    crops can make an answer wrong. Any other turns the feature cache off."""
+    crops can make an answer wrong, and turn the feature cache off. A Hugging Face model has its own, for which `{name:
+    unpadded}` turns model.pad_to_square off."""
     text_processor: Annotated[dict[str, Any], RECORDED] = field(default_factory=dict)
     """The text processors, for LAVIS's own models alone."""
 
@@ -102,7 +104,7 @@ class DataSettings:
 @dataclass(frozen=True)
 class FolderSettings(DataSettings):
     root: Annotated[str, FREE] = REQUIRED
-    """The folder of the data. Every other path starts from it, unless it is absolute."""
+    """The folder of the data. The relative paths of its files start from it."""
     images: Annotated[str, FREE] = "images"
     """The folder of the images."""
     region_files: Annotated[list[str], FREE] = field(default_factory=list)

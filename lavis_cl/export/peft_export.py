@@ -2,7 +2,8 @@
 
 `--names lavis` is for LAVIS's `BlipVQA`, `Blip2T5` and `Blip2OPT`, and `--names transformers` for that library's
 classes. The folder's README has loading code only if that library can load the run's own weights, and else says why
-not. `inference.json` has the prompt, the decoding and the styles of disjoint answers, which the code leaves on.
+not. `inference.json` has the prompt, the decoding and the styles of disjoint answers. The exported code does not
+remove those styles.
 """
 
 import logging

@@ -2,9 +2,9 @@
 
     L = CE(current and replayed together) + strength * MSE(logits, an average's logits) on the replayed samples
 
-For each of those, the teacher is the average that gives the true answer the higher probability. The stable one
-answers. The published decay of 0.999 would hardly move it in a short task, so a task of n steps has 1 - 5/n, up to
-that value.
+For each replayed sample, the teacher is the average that gives the true answer the higher probability. The stable
+average answers in testing. A task of n steps has the decay min(0.999, 1 - 5/n), since the published 0.999 would hardly
+move an average in a short task.
 """
 
 import random

@@ -1,7 +1,8 @@
 """GaB, generate and balance (Das et al., WACV 2025).
 
-Each task trains a generator, which writes "<question>? <answer>" from an image alone. At a new task, the old generators
-write about its images. Their pairs are drawn in the shares of each old task's kinds of question, and are replayed.
+Each task trains a generator, which writes `<question>? <answer>` from an image alone. At a new task, the old
+generators write about its images. Their pairs are drawn in the shares of each old task's kinds of question, and are
+replayed.
 
 The pairs get an optimiser update of their own. Where a model stops writing at the question mark, the answering adapter
 supplies the answer. The paper's `embedder` is `sentence-transformers/all-mpnet-base-v2`.
@@ -49,6 +50,8 @@ class PairDecoding(Decoding):
 
 @dataclass
 class GaBSettings(ReplaySettings):
+    memory_size: int = 5000
+    """How many generated pairs are replayed during a task, divided equally among the old tasks."""
     replay_ratio: Annotated[float, TRAINING] = 0.375  # 30 generated samples to 80 real ones
     balancing: Annotated[str, TRAINING, one_of("clustering", "classifier")] = "clustering"
     """How questions are sorted into kinds, so that generated ones are drawn in the real ones' shares."""

@@ -1,6 +1,6 @@
 """MaDQ and MaDQ* (Gao et al., CVPR 2026). Of old tasks they keep questions only, and ask them of the new images.
 
-With q' an old question, and the moving average as the teacher:
+Here v is an image, q its question, a the answer and q' an old question. The teacher is the moving average:
 
     MaDQ*:  L = CE(v, q, a) + APD        APD = KL(teacher || working) on the teacher's answer to (v, q')
     MaDQ:   L = that + IQM + MCD         IQM = CE of a head that tells (v, q), label 1, from (v, q'), label 0

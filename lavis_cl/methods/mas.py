@@ -1,6 +1,6 @@
 """Memory-aware synapses (Aljundi et al., ECCV 2018).
 
-A weight's importance is how much it moves the squared size of the output. The answer is only the decoder's input.
+A weight's importance is the size of the gradient of the mean squared logit. The answer is only the decoder's input.
 
 The penalty so grows with the size of the logits. To judge its strength, compare `penalty` and `answer` in the log.
 """

@@ -2,7 +2,7 @@
 
 Each expert starts from the bare backbone and learns its task alone, so a task can later be corrected, added to or
 withdrawn. A sample that is like no task's is left to the bare backbone. No question is generated, and no sample is
-kept. `routers/semantic.py` has the router's rules.
+kept. The semantic router (`routers/semantic.py`) makes the choice.
 """
 
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ from lavis_cl.methods.routers.semantic import Declining, SemanticRouter
 @dataclass
 class OpenMoESettings(Declining):
     router: Annotated[str, ADAPTERS, one_of("semantic", "open")] = "semantic"
-    """Whether the router goes by a question's meaning (semantic) or by its words (open)."""
+    """Whether the router goes by a question's meaning (semantic) or by its words (open), which reads only give_away."""
 
 
 def build_router(backbone: Backbone, settings: OpenMoESettings) -> Router:

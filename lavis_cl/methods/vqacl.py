@@ -1,10 +1,10 @@
 """The method of VQACL (Zhang et al., CVPR 2023): replay, with prototypes as sample-invariant features.
 
-A table holds a prototype of the encoded question states per task, and one of the visual states per object category. The
-nearest of each is given to the decoder too, in training and in testing, and is found without any label.
+A table holds a prototype of the encoded question states per task, and one of the visual states per object category.
+The nearest of each is given to the decoder too, in training and in testing, and is found without any label.
 
-Visual prototypes need a backbone other than BLIP, and a benchmark that reads `ImgId_cate_map.json`. The replayed batch
-gets an optimiser update of its own.
+Visual prototypes need a backbone other than BLIP, and a benchmark that reads `ImgId_cate_map.json`. Otherwise the
+method uses question prototypes alone. The replayed batch gets an optimiser update of its own.
 """
 
 from collections.abc import Callable, Sequence

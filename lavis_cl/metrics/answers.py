@@ -3,8 +3,9 @@
 *Soft accuracy* gives partial credit: if 1, 2, 3 or 4 of ten references match the answer, it scores 0.3, 0.6, 0.9 or 1.
 It needs at least four references.
 
-*Normalising* turns `The two dogs.` into `2 dogs`. The official scorers also make `-5` and `5` the same, while ours
-keep such signs. References are stored as they were given, and only a scorer normalises them.
+*Normalising* turns `The two dogs.` into `2 dogs`. `vqa`, `vqa_official` and `coin_textvqa` also make `-5` and `5` the
+same, while ours keep such signs. References are stored as they were given, apart from tidied spacing and any disjoint
+style, and only a scorer normalises them.
 """
 
 import re

@@ -2,6 +2,9 @@
 
 A style is what one task does to its answers: {"yes": code, "no": code, "prefix": words before any other answer}.
 
+A model that has forgotten a task can still score on it by saying yes, if later tasks share that answer. With
+`answers=disjoint`, no two tasks share one. This is our reconstruction of UCo-VQA's rewriting.
+
 In the first task, yes and no become `000` and `001`, and red becomes `it's red`. In the second, they become `002`,
 `003` and `that's red`. The style follows from the task's place in `order1`, whatever the run's order.
 

@@ -25,7 +25,7 @@ class Prediction:
     question: str
     """The question's text."""
     references: Sequence[str]
-    """The right answers, as they were given."""
+    """The right answers, which are not normalised."""
     prediction: str
     """What the model wrote."""
     expert: str | None

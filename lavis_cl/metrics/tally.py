@@ -69,7 +69,7 @@ class Scores(BaseModel, frozen=True):
     """AP, AF and the other summaries, in lower case. Each is null until the run is complete, and where it is
     undefined."""
     routing: list[list[float] | None]
-    """The share of questions that were routed right, shaped like `matrix`."""
+    """The percentage of questions that were routed right, shaped like `matrix`."""
     router_accuracy: float | None
     """The mean of the last row of `routing`."""
     shuffled_images: list[float | None] | None
@@ -93,7 +93,7 @@ class Scores(BaseModel, frozen=True):
     general_sets: Annotated[dict[str, GeneralScores], IF_ANY] = {}
     """The same for each set that has a name."""
     declined: Annotated[list[float] | None, IF_KNOWN] = None
-    """The share of each task's questions that the final router declined."""
+    """The percentage of each task's questions that the final router declined."""
     true_task: Annotated[list[float] | None, IF_KNOWN] = None
     """Each task's accuracy when its own expert answers."""
     last_expert: Annotated[list[float] | None, IF_KNOWN] = None

@@ -201,12 +201,14 @@ class ContinualRunner:
 
     def _score(self, scoring: Scoring, tasks: list[str], curves: Curves) -> Results:
         learned, name = self.tasks.index(tasks[-1]) + 1, " + ".join(tasks)
+        # The spot check cannot see what other code or other libraries answered before the run was resumed.
+        is_same_code = not (self._provenance.resumed_code or self._provenance.resumed_with)
         with error_context(f"scoring after task '{name}'"):
             scoring.row(
                 after_task(learned),
                 self.tasks[:learned],
                 self._enter(f"scores_{learned:02d}"),
-                self._logs[-1].experts_unchanged,
+                self._logs[-1].experts_unchanged and is_same_code,
             )
             results = self._publish(scoring)
         row, routing = results.matrix[-1], results.routing[-1]

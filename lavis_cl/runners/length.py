@@ -1,12 +1,12 @@
 """How many steps a task trains for under `run.auto_length`, and the learning rate at each.
 
-The rate stays at its top while the validation score is checked, each time after half as many steps again: by default
-after steps 75, 113, 169 and so on. Once a check fails to beat all earlier ones, the rate falls to `min_lr` over a
-third more steps, and training ends.
+Under `run.auto_length`, the learning rate stays at its top while the validation score is checked, each time after half
+as many steps again: by default after steps 75, 113, 169 and so on. Once a check fails to beat all earlier ones, the
+rate falls to `min_lr` over a third more steps, and training ends.
 
 The loss often rests for a while at the level of guessing from the question. So until three times `min_steps`, a failed
 check counts only if the loss has fallen by a quarter. A task takes at least `min_steps` and one epoch, and beyond that
-at most `max_epoch` epochs. Everything here follows from the scores and losses, which a snapshot holds.
+at most `max_epoch` epochs. The length follows from the scores and losses, which a snapshot holds.
 """
 
 import math

@@ -53,10 +53,10 @@ class Objective:
             self._adjust_gradients(batches)
             norm = nn.utils.clip_grad_norm_(self.parameters, max_grad_norm or math.inf)
             numbers = torch.stack([number.to(self._model.device) for number in (norm, *found.values())])
-            norm, *values = numbers.tolist()  # a single rank's one wait for the device
-            its_terms = dict(zip(found, values, strict=True))
             # One rank's loss can be infinite while the gradient is not, and all ranks must stop together.
-            loss = _mean_over_ranks(numbers[1:].double().sum()).item() if get_world_size() > 1 else sum(values)
+            total = _mean_over_ranks(numbers[1:].sum(0, keepdim=True))
+            norm, *values, loss = torch.cat([numbers, total]).tolist()  # the one wait for the device
+            its_terms = dict(zip(found, values, strict=True))
             if not math.isfinite(loss + norm):
                 raise Diverged(f"the loss is {loss:g} and the gradient's norm is {norm:g}; no checkpoint is harmed")
             self.optimizer.step()
@@ -136,7 +136,8 @@ def _mean_over_ranks(values: Tensor) -> Tensor:
     """In place, so that it needs no memory."""
     if get_world_size() > 1:
         dist.all_reduce(values)
-    return values.div_(get_world_size())
+        values.div_(get_world_size())
+    return values
 
 
 def add_terms(totals: dict[str, float], terms: Mapping[str, float], weight: float = 1.0) -> None:

@@ -8,6 +8,7 @@ from lavis_cl.methods.base import Batch
 from lavis_cl.methods.experts import promises_final_experts
 from lavis_cl.models.continual import ContinualModel
 from lavis_cl.ranks import gather
+from lavis_cl.runners.batch_sizes import EVAL
 from lavis_cl.runners.batches import BatchSource
 
 QUESTIONS_PER_TASK = 2
@@ -27,13 +28,14 @@ class SpotCheck:
         self._latest: dict[str, tuple[Batch, Outputs]] = {}  # by task
 
     def before_task(self) -> None:
-        """Asks the questions of the tasks that it has not met yet."""
+        """Asks the experts that it has not met yet. An earlier run's gets this run's first questions."""
         if not promises_final_experts(self._model.method):
             return
         for task in self._model.method.tasks:
-            if task in self._scored and task not in self._latest:
-                part = self._scored[task]
-                batch = self._source.fetch([Sample(r, part.images[r.image]) for r in part.records[:QUESTIONS_PER_TASK]])
+            if task not in self._latest:
+                part = self._scored.get(task, next(iter(self._scored.values())))
+                records = part.records[: min(QUESTIONS_PER_TASK, self._source.sizes[EVAL])]
+                batch = self._source.fetch([Sample(record, part.images[record.image]) for record in records])
                 self._latest[task] = batch, self._outputs(task, batch)
 
     def passes(self) -> bool:

@@ -1,8 +1,8 @@
 """Fits the length of answers to a user's data, and counts the texts that the model cannot read or write whole.
 
 A task's limit on answers is one and a half times its longest training answer, and at least the model's default. Test
-answers play no part in it. A question is read whole if the model has room: 512 tokens on BLIP, 2,048 on BLIP-2 with
-T5, and otherwise about half of the language model's positions.
+answers play no part in it. A question is read whole if the model has room: 512 tokens on BLIP, 2,048 with T5, and
+otherwise about half of the language model's positions.
 """
 
 import logging

@@ -1,5 +1,7 @@
 """The body of a request to `/v1/chat/completions` -> a `Chat`. What we would not honour is refused, never ignored.
 
+`/v1/models` lists the models' names, and `/v1/chat/completions` takes these parameters:
+
 - `messages` holds any system prompt, and then turns that end with `user`. One message may hold images, each as a
   `data:` address. Only Hugging Face models take earlier turns, no image or several.
 - `max_tokens` defaults to the limit with which the run was scored, or to 256 when a Hugging Face model answers as
@@ -8,7 +10,8 @@
 - `stream` sends the words as they are written. They come in one piece if the request shares its batch, or if the run
   uses beams or disjoint answers.
 
-Any other parameter that would change an answer, such as `stop` or `tools`, is refused.
+Any other parameter that would change an answer, such as `stop` or `tools`, is refused. A reply has OpenAI's fields, and
+also `expert`, `confidence` and `declined`. Its `finish_reason` is `length` if the answer was cut off.
 """
 
 import base64

@@ -36,7 +36,7 @@ logger = logging.getLogger(__name__)
 
 class CheckpointMetadata(StateMetadata, frozen=True):
     model: dict[str, Any]
-    """The section of that name."""
+    """The project file's `model` section."""
     backbone_fingerprint: str
     """A hash of the frozen weights."""
     run: TrainingRecord

@@ -1,4 +1,4 @@
-"""What passes over the data have computed so far, so that a restarted run need not do fusion or scoring again.
+"""A journal: the finished batches of fusion or scoring, so that a restarted run does not repeat them.
 
 Each `pass_*.json` in `progress/` has the outputs of some finished `batches`, and how many `records` are done.
 """

@@ -1,7 +1,7 @@
 """What `results.json` holds.
 
-It is rewritten after every task. Accuracies are in percent, and lists follow the order of `tasks`. A field that does
-not apply may be left out.
+`results.json` is rewritten after every task. Accuracies are in percent, and lists follow the order of `tasks`. A field
+that does not apply may be left out.
 """
 
 import logging
@@ -115,7 +115,7 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
     kept_bytes: dict[str, int] = {}
     """What the method keeps after this task."""
     experts_unchanged: Annotated[bool, IF_ANY] = False
-    """Whether experts that were promised to be final still answered as before."""
+    """True, unless an expert that was promised to be final has changed. The field is then left out."""
 
     @property
     def report(self) -> dict[str, Any]:
@@ -205,7 +205,7 @@ class Provenance(_Conditions, frozen=True):
     split: str
     """The split that was scored."""
     scorer: str
-    """Its scorer."""
+    """Its scorer. Where the tasks have different ones, those are in `benchmark.task_scorers`."""
     method: dict[str, Any]
     """The method's name and settings."""
     preset_of: Annotated[str | None, IF_ANY] = None

@@ -37,7 +37,7 @@ class StateMetadata(BaseModel, frozen=True):
     tasks: list[str]
     """The tasks that have been learned."""
     method_state: dict[str, Any] = {}
-    """The JSON part of the method's state. `SavedState.write` fills in this and the next two."""
+    """The JSON part of the method's state."""
     state_tensors: list[str] = []
     """The names of its tensors."""
     tensors_sha256: str = ""

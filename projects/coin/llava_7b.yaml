@@ -1,5 +1,5 @@
 # CoIN at its published settings. It starts from LLaVA before its instruction tuning.
-# For GPUs with 40 GB and Python 3.12 or later. It has not been run with the released weights or files.
+# For GPUs with 40 GB and Python 3.12 or later.
 model:
   arch: hf_vlm_cl
   model_type: llava_1.5_7b_untuned

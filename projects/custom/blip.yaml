@@ -1,5 +1,5 @@
 # Full-size BLIP, from weights that were pre-trained on captions and have seen no VQA answers. For GPUs.
-# It has not been run with those weights, and its learning rates are untuned.
+# Its learning rates are untuned.
 model:
   arch: blip_vqa_cl
   model_type: base

@@ -1,5 +1,5 @@
 # BLIP-2 with Flan-T5-XL, with the settings of projects/vqacl/blip2_flant5xl.yaml. For GPUs.
-# It has not been run with the released weights, and is not tuned for this data.
+# It is not tuned for this data.
 model:
   arch: blip2_t5_cl
   model_type: pretrain_flant5xl

@@ -1,5 +1,5 @@
 # The setting of "Re-evaluating Continual VQA", as far as it is known: its code builds on ZAF, whose values these are.
-# For GPUs. It has not been run with the released weights. Lines marked "ours" depart from them.
+# For GPUs. Lines marked "ours" depart from them.
 model:
   arch: blip_vqa_cl
   model_type: base

@@ -1,6 +1,6 @@
 # The setting of "Re-evaluating Continual VQA", as far as it is known: its code builds on ZAF, whose values these are.
 # LoRA covers all of ZAF's layers, and the answer head trains in the first task.
-# For GPUs. It has not been run with the released weights. Lines marked "ours" depart from them.
+# For GPUs. Lines marked "ours" depart from them.
 model:
   arch: blip_vqa_cl
   model_type: base

@@ -1,5 +1,5 @@
 # The experiment of "Learning to Compose": BLIP-2 with Flan-T5-XL on VQACL's ten tasks.
-# It has not been run with the released weights. Lines marked "ours" settle what the paper leaves open.
+# Lines marked "ours" settle what the paper leaves open.
 model:
   arch: blip2_t5_cl
   model_type: pretrain_flant5xl

@@ -1,5 +1,5 @@
 # The experiment of blip2_flant5xl.yaml, with batches as large as the GPU allows.
-# It has not been run with the released weights. Lines marked "ours" settle what the paper leaves open.
+# Lines marked "ours" settle what the paper leaves open.
 model:
   arch: blip2_t5_cl
   model_type: pretrain_flant5xl

@@ -1,5 +1,5 @@
 # CL-MoE's setting: LLaVA-7B before its instruction tuning, with experts on all seven layers of each block.
-# For GPUs with 40 GB and Python 3.12 or later. It has not been run with the released weights.
+# For GPUs with 40 GB and Python 3.12 or later.
 # model.model_type=llava_1.5_7b takes the tuned LLaVA instead. That one has seen VQA v2, and the results say so.
 model:
   arch: hf_vlm_cl

@@ -1,4 +1,4 @@
-# VQACL's own protocol: VL-T5 from random weights, on bottom-up region features. For a GPU. It has not been run in full.
+# VQACL's own protocol: VL-T5 from random weights, on bottom-up region features. For a GPU.
 model:
   arch: vl_t5_cl
   model_type: base

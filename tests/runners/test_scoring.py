@@ -7,7 +7,7 @@ import pytest
 
 from lavis_cl.experiments import driver
 from lavis_cl.methods.dual_moe import DualMoE, vqa
-from lavis_cl.runners import scoring
+from lavis_cl.runners import scoring, source_code
 from tests import random_runs, tiny_runs
 from tests.tiny_runs import SMALL_MOE, config, predictions, train
 
@@ -42,17 +42,48 @@ def test_before_the_last_row_a_question_is_answered_again_only_by_another_expert
     assert count == len(early) + len(last) < 7 + 14 + 21 + 21
 
 
-def test_a_method_of_ours_that_changes_an_old_expert_ever_so_little_reuses_nothing(tmp_path, caplog):
+def nudging_the_first_expert(*after):
     finish = DualMoE.end_task
 
-    def nudging(self, task):
+    def end_task(self, task):
         for parameter in self.backbone.adapters.parameters(vqa(0)).values():
-            parameter.data *= 1.001
+            parameter.data *= 1.001 if task.name in after else 1
         return finish(self, task)
 
-    with patch.object(DualMoE, "end_task", nudging):
-        logs = train(tmp_path, *ROWS_ONLY)["training"]
-    assert [log.get("experts_unchanged") for log in logs] == [True, None, None] and "none is reused" in caplog.text
+    return patch.object(DualMoE, "end_task", end_task)
+
+
+def unchanged(results):
+    return [log.get("experts_unchanged", False) for log in results["training"]]
+
+
+@pytest.mark.parametrize(("task", "wanted"), [("location", [True, False, True]), ("shape", [True, True, False])])
+def test_an_old_expert_that_changes_ever_so_little_is_noticed_in_that_task(tmp_path, caplog, task, wanted):
+    with nudging_the_first_expert(task):
+        assert unchanged(train(tmp_path, *ROWS_ONLY)) == wanted
+    assert "none is reused" in caplog.text
+
+
+def test_the_experts_of_an_earlier_run_are_checked_too(tmp_path, finished_run):
+    later = [f"run.continue_from={finished_run}", "datasets.scenes.task_order=[color,judge]"]
+    with nudging_the_first_expert("judge"):
+        assert unchanged(train(tmp_path, *later)) == [True, False]
+
+
+def test_no_answer_is_reused_in_a_run_that_goes_on_under_other_code(tmp_path):
+    def stop_in_the_second_task(self, name, add=DualMoE.add_task):
+        if self.tasks:
+            raise KeyboardInterrupt
+        add(self, name)
+
+    with patch.object(DualMoE, "add_task", stop_in_the_second_task), pytest.raises(KeyboardInterrupt):
+        train(tmp_path, *ROWS_ONLY)
+    with (
+        patch.object(source_code, "_examine", return_value=("edited", [])),
+        patch.object(scoring.Scoring, "row", autospec=True, side_effect=scoring.Scoring.row) as row,
+    ):
+        assert unchanged(train(tmp_path, *ROWS_ONLY, "run.accept_edits=true")) == [True] * 3
+    assert [call.args[-1] for call in row.call_args_list] == [False, False]
 
 
 def test_a_subclass_does_not_inherit_the_promise_that_experts_are_final(tmp_path):

@@ -5,8 +5,8 @@ Q-Former, an adapter of rank 64 has 9,437,184 parameters. The Q-Former never see
 cannot act differently for two questions about one image.
 
 - If `pretrained` names a whole BLIP-2 of Hugging Face, that brings its own weights, sizes and tokenizer. A report
-  takes it and LAVIS's files for different backbones. The current stack loads it in fp32 first, which takes 16 GB for
-  Flan-T5-XL.
+  treats it and LAVIS's weights as different backbones, so use one source for a table. The current stack loads it in
+  fp32 first, which takes 16 GB for Flan-T5-XL.
 - The keys are the same on both stacks, and so are the stored adapters. The current stack refuses sizes that
   transformers cannot change.
 - Both stacks decode by the rules of transformers 4.26. With OPT, an answer ends at a line break, and the length

@@ -1,8 +1,9 @@
 """CoIN (Chen et al., NeurIPS 2024): eight data sets, learned one after another.
 
-The tasks are `ScienceQA`, `TextVQA`, `ImageNet`, `GQA`, `VizWiz`, `Grounding`, `VQAv2` and `OCRVQA`. Each folder has
-`train.json`, and `test.json` or `val.json`. An answer may have 128 or 1,024 tokens, as in each official test. Many of
-OCR-VQA's links have rotted, so you may need `skip_missing_images`.
+The tasks are `ScienceQA`, `TextVQA`, `ImageNet`, `GQA`, `VizWiz`, `Grounding`, `VQAv2` and `OCRVQA`. VizWiz and VQAv2
+are scored by `exact`, and each other task by its `coin_` scorer. Each folder has `train.json`, and `test.json` or
+`val.json`. An answer may have 128 or 1,024 tokens, as in each official test. Many of OCR-VQA's links have rotted, so
+you may need `skip_missing_images`.
 """
 
 from collections.abc import Iterator

@@ -71,7 +71,7 @@ class CustomSettings(SourceSettings, FolderSettings):
     task: Annotated[str | None, RECORDED] = None
     """The task of every question, for files that name none."""
     tasks: Annotated[dict[str, Any], FREE] = field(default_factory=dict)
-    """For each task that has a data set of its own, the keys of that."""
+    """Gives each task its own data set, as a section with the keys that describe one."""
 
     def __post_init__(self) -> None:
         SourceSettings.__post_init__(self)

@@ -4,7 +4,7 @@ The tasks' folders lie in `root`, or in its `Instructions_Original/`, `Instructi
 questions already end with an instruction, so `model.instruction` is not added. As in the official code, a truncated
 JPEG is read as far as it goes, and a turn with several `<image>` shows its image once.
 
-The counts that `prepare` prints as published are rounded and second-hand.
+Any counts that `prepare` prints as published are rounded and second-hand.
 """
 
 import posixpath

@@ -1,7 +1,7 @@
 """MLLM-DCL (Zhao et al., 2025): remote sensing, medicine, driving, science and finance.
 
-The folders `RS`, `Med`, `AD`, `Sci` and `Fin` each have `train.json`, `test.json` and `images/`. As in the official
-tests, the test questions of `Med` and `Fin` get an instruction.
+The folders `RS`, `Med`, `AD`, `Sci` and `Fin` each have `train.json`, `test.json` and `images/`. Each has its `dcl_`
+scorer. As in the official tests, the test questions of `Med` and `Fin` get an instruction.
 """
 
 from pathlib import Path

@@ -1,8 +1,10 @@
 """UCIT (Guo et al., ACL 2025): six tasks that LLaVA's own tuning has not seen, two of them captioning.
 
 The tasks are `ImageNet-R`, `ArxivQA`, `VizWiz`, `IconQA`, `CLEVR-Math` and `Flickr30k`, each tested on
-`test_3000.json`. The caption tasks also need `val_coco_type_3000.json`, in the order of the questions, since the
-official scorer pairs them by place. ArxivQA's test prompts hold a rationale that often states the answer.
+`test_3000.json`. ArxivQA and CLEVR-Math train on `train_4w.json`, Flickr30k on `train_brief_4w.json`, and the others
+on `train.json`. VizWiz and Flickr30k are scored by `captions`, and the others by `exact`. The caption tasks also need
+`val_coco_type_3000.json`, in the order of the questions, since the official scorer pairs them by place. ArxivQA's test
+prompts hold a rationale that often states the answer.
 """
 
 import posixpath

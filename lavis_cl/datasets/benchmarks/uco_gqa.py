@@ -1,7 +1,7 @@
 """The GQA side of UCo-VQA (Gao et al., CVPR 2026): seven tasks by GQA's detailed question type.
 
 `order1` is `action`, `material`, `logical`, `object`, `color`, `position` and `relation`. `order2` and `order3` are
-the paper's other two.
+the paper's other two. The scorer is `gqa`.
 
 `root` needs `images/<imageId>.jpg` and `{train,val,testdev}_balanced_questions.json`. We test on test-dev, because
 GQA's own test file has no answers. The shifted split tests on `ood_val_tail.json` from `gqa-ood/GQA-OOD`, since its

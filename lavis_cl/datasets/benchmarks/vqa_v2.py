@@ -1,7 +1,7 @@
 """What the two benchmarks on VQA v2 share: its sources, Karpathy's split, the image filter and COCO-GQA.
 
-The photos are COCO 2014's, in `images/train2014/` and `images/val2014/`. These files lie in `root` or
-`root/annotations/`:
+The scorer is `vqa`. The photos are COCO 2014's, in `images/train2014/` and `images/val2014/`. These files lie in
+`root` or `root/annotations/`:
 
 - For `source: vqa_v2`, `v2_OpenEnded_mscoco_{train,val}2014_questions.json` and
   `v2_mscoco_{train,val}2014_annotations.json`.

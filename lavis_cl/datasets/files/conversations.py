@@ -1,12 +1,13 @@
 """The formats of chat data. Each is a short translation into a list of messages, which then become turns.
 
-These are recognised with no setting:
+These formats are recognised with no setting:
 
 - LLaVA's `conversations`, and Qwen-VL's, with the image between `<img>` and `</img>`.
 - `messages`, each with a `role` and a `content`, as in OpenAI's interface, LLaMA-Factory and ms-swift.
 - TRL's `prompt` and `completion`, of which only the completion is learned.
 - Alpaca's `instruction`, `input`, `output` and `history`, and ms-swift's `query`, `response` and `history`.
 - The Cauldron's `images` and `texts`.
+- LLaVA's test files, with `question_id`, `text` and `answer`, and VLMEvalKit's TSV.
 
 An answer that is marked with `"loss": false` or `"weight": 0` is context, and is not learned. A conversation's images
 go before its first question. In a test file each turn is scored by itself, after the earlier turns with their true

@@ -1,8 +1,8 @@
 """Puts the steps, the disk space, the GPU memory and the time of a run together.
 
-It assumes an empty cache, and under `run.auto_length` the most steps. BLIP, VL-T5 and a BLIP-2 from the hub need their
-weights downloaded first. The memory leaves out CUDA's own overhead and the logits that `der` stores. The time leaves
-out imports, saving, the report and the ranks' communication.
+A plan assumes an empty cache, and under `run.auto_length` the most steps. BLIP, VL-T5 and a BLIP-2 from the hub need
+their weights downloaded first. The memory leaves out CUDA's own overhead and the logits that `der` stores. The time
+leaves out imports, saving, the report and the ranks' communication.
 """
 
 import tempfile

@@ -1,7 +1,7 @@
-"""What HiDe and DISCO share. Each task trains an adapter alone, and keeps the mean features of its samples as anchors.
+"""What HiDe and DISCO share: w = softmax(a sample's mean cosine with each task's anchors / temperature).
 
-In testing, a sample mixes the adapters by w = softmax(its mean cosine with each task's anchors / temperature). The
-papers take the features from CLIP. Ours are the backbone's own frozen ones.
+Each task trains an adapter alone, and keeps the mean features of its samples as anchors. The papers take the features
+from CLIP. Ours are the backbone's own frozen ones.
 """
 
 import random

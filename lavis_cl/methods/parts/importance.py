@@ -1,8 +1,8 @@
-"""What EWC and MAS share:
+"""What EWC and MAS share.
+
+The loss has no factor of one half, and a weight's anchor is its value after the previous task:
 
     L = CE + strength * sum_i importance_i * (weight_i - anchor_i)²
-
-There is no factor of one half.
 """
 
 import random

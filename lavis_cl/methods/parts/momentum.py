@@ -1,6 +1,7 @@
-"""What ZAF and MaDQ share: a working adapter that trains, and its moving average, which teaches and answers.
+"""What ZAF and MaDQ share.
 
-In the first task the average is a copy of the working adapter. Each later task starts from the average.
+A working adapter trains, and its moving average teaches and answers. In the first task the average is a copy of the
+working adapter. Each later task starts from the average.
 """
 
 from collections.abc import Sequence

@@ -6,7 +6,7 @@ router keeps the mean m and the covariance C of its samples, and their distances
     Choosing:   ridge regression from x to the task, with tasks weighted evenly
     Declining:  (x - m)' (C + shrinkage)^-1 (x - m) is above the chosen task's threshold
 
-It declines most rewordings of a task's questions, which `semantic.py` does not.
+It declines most rewordings of a task's questions, which the semantic router does not.
 """
 
 import heapq

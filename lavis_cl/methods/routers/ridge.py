@@ -2,7 +2,8 @@
 
     W = (sum_t X_t' X_t / n_t + penalty I)^-1 [mean(X_1), ..., mean(X_T)]
 
-Each task adds its terms once, so it needs no old question and cannot forget.
+X_t has a row for each of task t's n_t questions. Each task adds its terms to the sums once, so it needs no old
+question and cannot forget.
 
 A question is its words and its openings of up to five words, hashed to 4,096 places. The sums cannot exceed 101 MB,
 and reveal which hashed words occurred together. The defaults gave the lowest log-loss on held-out training questions

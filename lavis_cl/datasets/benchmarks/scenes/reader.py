@@ -1,7 +1,8 @@
 """Five synthetic tasks, whose images are drawn on first use: `shape`, `color`, `count`, `location` and `judge`.
 
 A scene has two groups of one to four objects, which differ in shape, colour and corner. Each test scene also has a
-question such as "How many red things are at the top left?". Those make up the compositional test `composed`.
+question such as "How many red things are at the top left?". Those make up the compositional test `composed`. The
+scorer is `gqa`.
 """
 
 import io
