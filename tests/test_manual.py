@@ -22,6 +22,10 @@ WRITTEN = [
 each_page = pytest.mark.parametrize("page", WRITTEN, ids=lambda path: str(path.relative_to(CHECKOUT)))
 
 
+def without_python(page):
+    return re.sub(r"```python.*?```", "", page.read_text("utf-8"), flags=re.S)
+
+
 @pytest.fixture(scope="module")
 def reference():
     return {page.stem: on_page_markdown(page.read_text("utf-8")) for page in CHECKOUT.glob("docs/reference/*.md")}
@@ -57,7 +61,7 @@ def test_its_commands_parse_and_its_projects_ship(page):
 
 @each_page
 def test_its_keys_are_in_the_reference(page, reference):
-    text = re.sub(r"```python.*?```", "", page.read_text("utf-8"), flags=re.S)
+    text = without_python(page)
     for section, listed_in, others in (
         ("run", "settings", {"dist_url", "cache_root"}),  # those two are LAVIS's own
         ("model", "backbones", {"arch", "model_type", "checkpoint", "method_file", "backbone_file"}),
@@ -70,7 +74,7 @@ def test_its_keys_are_in_the_reference(page, reference):
 
 @each_page
 def test_its_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", without_python(page))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
