@@ -19,7 +19,13 @@ import yaml
 from lavis_cl.backbones.base import BackboneSettings
 from lavis_cl.catalogue import catalogue, project_files
 from lavis_cl.commands.arguments import COMMANDS, example, make_parser
-from lavis_cl.commands.descriptions import about_project, descriptions, opening_comment, without_summary
+from lavis_cl.commands.descriptions import (
+    about_benchmark,
+    about_method,
+    about_project,
+    opening_comment,
+    without_summary,
+)
 from lavis_cl.config.roles import annotations, declared_roles, role_of
 from lavis_cl.config.settings import REQUIRED, Choices, as_plain, defaults_of, meanings
 from lavis_cl.datasets.benchmarks import BENCHMARKS
@@ -146,7 +152,7 @@ def methods(*_: Any) -> str:
             sections += [f"## {name}", f"This is [`{preset.of}`](#{preset.of}) with `{fixed}`."]
             continue
         method, defaults = parse_method({"name": name})
-        sections += [f"## {name}", *descriptions(method, "lavis_cl.methods.parts")]
+        sections += [f"## {name}", *about_method(method)]
         sections.append(_settings_table(method.Settings, as_plain(defaults)))
     return "\n\n".join(sections)
 
@@ -155,7 +161,7 @@ def benchmarks(*_: Any) -> str:
     sections = []
     for name in catalogue()["benchmarks"]:
         reader = BENCHMARKS[name]
-        sections += [f"## {name}", *descriptions(reader, "lavis_cl.datasets.benchmarks")]
+        sections += [f"## {name}", *about_benchmark(reader)]
         sections.append(_settings_table(reader.Settings, defaults_of(reader.Settings)))
     return "\n\n".join(sections)
 

@@ -18,11 +18,11 @@ COMMANDS = {
     ),
     "plan": (
         "print the settings, steps, downloads, disk space and GPU memory of a run, or with --time its hours",
-        f"{_MINE}",
+        _MINE,
     ),
     "prepare": (
         "print the number of questions per task, build the shards, and with --weights fetch the model",
-        f"{_MINE}",
+        _MINE,
     ),
     "train": ("learn the tasks in order, or resume, and print the accuracy matrix", f"{_MINE} run.output_dir=my_model"),
     "evaluate": (

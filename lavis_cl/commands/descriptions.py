@@ -11,7 +11,15 @@ import yaml
 from lavis_cl.catalogue import catalogue
 
 
-def descriptions(defined: type, package: str) -> list[str]:
+def about_method(method: type) -> list[str]:
+    return _descriptions(method, "lavis_cl.methods.parts")
+
+
+def about_benchmark(reader: type) -> list[str]:
+    return _descriptions(reader, "lavis_cl.datasets.benchmarks")
+
+
+def _descriptions(defined: type, package: str) -> list[str]:
     """The docstring of its module, and then the details of the modules in `package` that its base classes come from."""
     shared = [base.__module__ for base in defined.__mro__ if base.__module__.startswith(f"{package}.")]
     own, *others = (inspect.getdoc(sys.modules[name]) or "" for name in dict.fromkeys([defined.__module__, *shared]))

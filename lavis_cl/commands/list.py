@@ -11,7 +11,7 @@ from tabulate import tabulate
 
 from lavis_cl.catalogue import catalogue, project_files, project_name
 from lavis_cl.commands import say
-from lavis_cl.commands.descriptions import about_project, descriptions
+from lavis_cl.commands.descriptions import about_benchmark, about_method, about_project
 from lavis_cl.config.run import RunSettings
 from lavis_cl.config.settings import as_plain, defaults_of, meanings, with_defaults
 from lavis_cl.errors import unknown
@@ -69,7 +69,7 @@ def _method(name: str) -> str:
 
     method, settings = parse_method({"name": name})
     keys = described(method.Settings, {"name": name} | as_plain(settings), "    ")
-    return _comment(*descriptions(method, "lavis_cl.methods.parts")) + f"model:\n  method:\n{keys}"
+    return _comment(*about_method(method)) + f"model:\n  method:\n{keys}"
 
 
 def _backbone(name: str) -> str:
@@ -87,7 +87,7 @@ def _benchmark(name: str) -> str:
 
     reader = BENCHMARKS[name]
     keys = described(reader.Settings, defaults_of(reader.Settings), "    ")
-    return _comment(*descriptions(reader, "lavis_cl.datasets.benchmarks")) + f"datasets:\n  {name}:\n{keys}"
+    return _comment(*about_benchmark(reader)) + f"datasets:\n  {name}:\n{keys}"
 
 
 def described(schema: type, values: Mapping[str, Any], indent: str) -> str:

@@ -12,8 +12,7 @@ from lavis_cl.runners.batch_sizes import EVAL
 from lavis_cl.runners.batches import BatchSource
 
 QUESTIONS_PER_TASK = 2
-Experts = tuple[int | None, ...]  # that answered a task's questions
-Outputs = dict[Experts, object]
+Outputs = dict[tuple[int | None, ...], object]  # by the experts that answered a task's questions
 
 
 class SpotCheck:

@@ -54,12 +54,15 @@ def nudging_the_first_expert(*after):
 
 
 def unchanged(results):
-    return [log.get("experts_unchanged", False) for log in results["training"]]
+    return [log.get("experts_unchanged") for log in results["training"]]
 
 
-@pytest.mark.parametrize(("task", "wanted"), [("location", [True, False, True]), ("shape", [True, True, False])])
-def test_an_old_expert_that_changes_ever_so_little_is_noticed_in_that_task(tmp_path, caplog, task, wanted):
-    with nudging_the_first_expert(task):
+@pytest.mark.parametrize(
+    ("tasks", "wanted"),
+    [(tiny_runs.TASKS, [True, None, None]), (["location"], [True, None, True]), (["shape"], [True, True, None])],
+)
+def test_an_old_expert_that_changes_ever_so_little_is_noticed_in_that_task(tmp_path, caplog, tasks, wanted):
+    with nudging_the_first_expert(*tasks):
         assert unchanged(train(tmp_path, *ROWS_ONLY)) == wanted
     assert "none is reused" in caplog.text
 
@@ -67,7 +70,7 @@ def test_an_old_expert_that_changes_ever_so_little_is_noticed_in_that_task(tmp_p
 def test_the_experts_of_an_earlier_run_are_checked_too(tmp_path, finished_run):
     later = [f"run.continue_from={finished_run}", "datasets.scenes.task_order=[color,judge]"]
     with nudging_the_first_expert("judge"):
-        assert unchanged(train(tmp_path, *later)) == [True, False]
+        assert unchanged(train(tmp_path, *later)) == [True, None]
 
 
 def test_no_answer_is_reused_in_a_run_that_goes_on_under_other_code(tmp_path):
