@@ -12,7 +12,6 @@ import transformers as hf
 from tokenizers import Tokenizer, models, normalizers
 
 from lavis_cl.backbones.base import Decoding
-from lavis_cl.backbones.transformers.vlm.backbone import VlmBackbone
 from lavis_cl.backbones.transformers.vlm.chat import Chat, conversation
 from lavis_cl.backbones.transformers.vlm.stock_path import StockPath
 from lavis_cl.datasets.conversation import QuestionInContext, Turn
@@ -159,7 +158,9 @@ def test_a_change_of_the_logits_below_the_rounding_of_bf16_is_found(small_vlm, m
 
 def test_a_library_s_lack_of_memory_is_not_blamed_on_the_model(small_vlm, monkeypatch):
     model = build(small_vlm("llava"))
-    monkeypatch.setattr(VlmBackbone, "_run_stock", Mock(side_effect=RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")))
+    monkeypatch.setattr(
+        hf.LlavaModel, "get_image_features", Mock(side_effect=RuntimeError("CUBLAS_STATUS_ALLOC_FAILED"))
+    )
     with pytest.raises(RuntimeError, match="ALLOC_FAILED"):
         features_of(model)
     with pytest.raises(RuntimeError, match="ALLOC_FAILED"):

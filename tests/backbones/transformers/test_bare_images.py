@@ -143,7 +143,7 @@ def test_an_image_is_read_once_if_there_is_room_and_the_room_changes_no_bit(smal
         model, calls = adapted(small_vlm("llava"), dtype, image_memory_gb=gb), []
         model.backbone.stock.get_decoder().register_forward_hook(lambda *_: calls.append(1))
         taught(model, [0, 1])
-        logits, kept = taught(model).logits, model.backbone._bare_images._kept.values()
+        logits, kept = taught(model).logits, model.backbone._path._bare_images._kept.values()
         assert sum(image.nbytes for image in kept) <= gb * 10**9
         return logits, len(calls) - 2
 

@@ -1,5 +1,5 @@
-"""The backbone: a stock model, of which the fast path calls the language model, its head and, where it trains, the
-projector. If that does not give the stock logits, the model takes the path of `stock_path.py`."""
+"""The backbone: a stock model, its chat, and the path that drives it. That is `FastPath` if it gives the stock
+logits, and otherwise `StockPath`."""
 
 import logging
 import re
@@ -12,18 +12,16 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from lavis_cl.backbones.base import Backbone, BackboneSettings, Encoded, Summary
-from lavis_cl.backbones.decoder_only import summary_of, with_soft_token
+from lavis_cl.backbones.base import Backbone, Encoded, Summary
+from lavis_cl.backbones.decoder_only import with_soft_token
 from lavis_cl.backbones.features import FeatureList
 from lavis_cl.backbones.out_of_memory import is_out_of_memory
-from lavis_cl.backbones.search import search
-from lavis_cl.backbones.transformers.vlm.attention import accept_after_images, speed_up_image_encoder
-from lavis_cl.backbones.transformers.vlm.bare_images import BareImages, DecoderAfterImages
+from lavis_cl.backbones.transformers.vlm.attention import speed_up_image_encoder
 from lavis_cl.backbones.transformers.vlm.chat import Chat
 from lavis_cl.backbones.transformers.vlm.checks import are_close, compare_with_generate, plain_language_model
+from lavis_cl.backbones.transformers.vlm.fast_path import FastPath
 from lavis_cl.backbones.transformers.vlm.loading import (
     UnsupportedModel,
     cause_of,
@@ -32,21 +30,18 @@ from lavis_cl.backbones.transformers.vlm.loading import (
     load_processor,
     refusing_unsupported,
 )
-from lavis_cl.backbones.transformers.vlm.packing import only_where_wanted, read_packed
-from lavis_cl.backbones.transformers.vlm.passes import Decoder, Prompts, as_prompts, read_whole
+from lavis_cl.backbones.transformers.vlm.packing import only_where_wanted
 from lavis_cl.backbones.transformers.vlm.prefixes import (
     QUESTION,
     TEXT_ONLY,
     Prefix,
     Processor,
-    prefix_length,
     run_stock,
-    text_only_prefix,
 )
 from lavis_cl.backbones.transformers.vlm.quantization import quantized
-from lavis_cl.backbones.transformers.vlm.stock_path import StockPath, StockPrompts
+from lavis_cl.backbones.transformers.vlm.stock_path import StockPath
 from lavis_cl.backbones.transformers.vlm.templates import THINKING
-from lavis_cl.backbones.uploads import on_host, padded_table, upload, upload_mask
+from lavis_cl.backbones.uploads import padded_table, upload, upload_mask
 from lavis_cl.backbones.vlm_settings import VlmSettings
 from lavis_cl.datasets.conversation import (
     Question,
@@ -71,8 +66,7 @@ class VlmBackbone(Backbone):
     length_keys = "model.max_text_tokens or model.max_conversation_tokens"
     settings: VlmSettings
     own_processor: Processor
-    _bare_images: BareImages | None = None  # where adapters act on the text alone
-    _stock_path: StockPath | None = None  # in place of the fast path
+    _path: FastPath | StockPath
 
     def __init__(self, settings: VlmSettings) -> None:
         super().__init__(settings)
@@ -111,9 +105,6 @@ class VlmBackbone(Backbone):
         self._projector = next((name for name in names.values() if re.fullmatch(_PROJECTOR, name)), "")
         if self.settings.train_projector and not self._projector:
             raise UnsupportedModel("its projector was not found; set model.train_projector=false")
-        # A shared prefix leaves padding between image and text, which a window or a recurrent layer would count.
-        kinds = set(getattr(language.config, "layer_types", None) or ())
-        self._can_share = kinds == {"full_attention"} if kinds else not getattr(language.config, "sliding_window", None)
 
     @classmethod
     def weight_sources(cls, settings: VlmSettings) -> dict[str, str]:
@@ -241,10 +232,7 @@ class VlmBackbone(Backbone):
 
     def encode_images(self, pixels: FeatureList) -> FeatureList:
         with self._refusing_unsupported():
-            return FeatureList(map(self._stock_path.prefix if self._stock_path else self._prefix, pixels.images))
-
-    def _prefix(self, inputs: dict[str, Tensor]) -> Prefix:
-        return self._text_only() if TEXT_ONLY in inputs else self._run_stock(inputs)[0]
+            return FeatureList(map(self._path.prefix, pixels.images))
 
     @property
     def image_end_id(self) -> int | None:
@@ -253,12 +241,6 @@ class VlmBackbone(Backbone):
         last = int(self._trial["input_ids"][0, -len(text) - 1])
         return last if self._chat.is_control(last) and last not in text else None
 
-    def _text_only(self) -> Prefix:
-        return text_only_prefix(self._embed(torch.tensor(self._chat.opening_ids(), device=self.device)), self._example)
-
-    def _run_stock(self, inputs: dict[str, Tensor], to_the_end: bool = False) -> tuple[Prefix, Any]:
-        return run_stock(self.stock, inputs, self._chat, self._trained_projector, to_the_end)
-
     @property
     def _trained_projector(self) -> nn.Module | None:
         return self.get_submodule(self._projector) if self.settings.train_projector else None
@@ -266,104 +248,33 @@ class VlmBackbone(Backbone):
     def embed_images(self, features: FeatureList) -> Tensor:
         """Where the projector trains, these are the features before it."""
         distinct = {id(prefix): prefix for prefix in features.images if TEXT_ONLY not in prefix}
-        means = {key: self._mean_feature(prefix) for key, prefix in distinct.items()}
+        means = {key: self._path.describe(prefix) for key, prefix in distinct.items()}
         return torch.stack([means.get(id(prefix), self._no_feature) for prefix in features.images])
-
-    def _mean_feature(self, prefix: Prefix) -> Tensor:
-        if self._stock_path:
-            with self.adapters.suspended():
-                return self._stock_path.describe(prefix, self._trained_projector)
-        return prefix["projector_input" if self.settings.train_projector else "states"].float().flatten(0, -2).mean(0)
 
     def encode_prompts(self, features: FeatureList, prompts: Sequence[Question]) -> Encoded:
         self._note_shortened(prompts)
         pairs = zip(prompts, features.images, strict=True)
         texts = [self._prompt_ids(in_context(prompt), TEXT_ONLY not in image) for prompt, image in pairs]
-        return self._for_stock(features, texts) if self._stock_path else self._encode(features, texts)
+        return self._encode(features.images, texts)
 
-    def _for_stock(self, features: FeatureList, texts: list[list[int]]) -> StockPrompts:
+    def _encode(self, prefixes: Sequence[Prefix], texts: Sequence[list[int]]) -> Encoded:
         ids, mask = self._padded(texts)
-        return StockPrompts(self._embed(ids), mask, 0, features.images, texts)
+        return self._path.encode(prefixes, texts, self.token_embeddings(ids).to(self._dtype), mask)
 
     def count_prompt_tokens(self, features: FeatureList, prompts: Sequence[Question]) -> list[int]:
         return [
-            (len(image["input_ids"]) if self._stock_path else prefix_length(image))
-            + len(self._prompt_ids(in_context(prompt), TEXT_ONLY not in image))
+            self._path.prefix_length(image) + len(self._prompt_ids(in_context(prompt), TEXT_ONLY not in image))
             for prompt, image in zip(prompts, features.images, strict=True)
         ]
 
-    def _encode(self, features: FeatureList, tokens: Iterable[list[int]]) -> Prompts:
-        distinct = {id(prefix): prefix for prefix in features.images}
-        by_image = {key: self._prefix_states(prefix) for key, prefix in distinct.items()}
-        rows = [by_image[id(prefix)] for prefix in features.images]
-        ids, text_mask = self._padded(tokens)
-        images = pad_sequence(rows, True, padding_side="left")
-        image_mask = padded_table([[1] * len(row) for row in rows], 0)[:, ::-1]
-        mask = upload_mask(np.concatenate([image_mask, on_host(text_mask)], axis=1), self.device)
-        states = torch.cat([images, self._embed(ids)], dim=1)
-        return Prompts(states, mask, images.shape[1], features.images, states)
-
-    def _prefix_states(self, prefix: Prefix) -> Tensor:
-        states = prefix["states"].to(self._dtype)
-        if "order" not in prefix:
-            return states
-        projected = self.get_submodule(self._projector)(prefix["projector_input"])
-        return torch.cat([projected.flatten(0, -2).to(states), states])[prefix["order"]]
-
-    def _embed(self, ids: Tensor) -> Tensor:
-        return self.token_embeddings(ids).to(self._dtype)
-
     def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
-        if self._stock_path:
-            return self._stock_path.token_logits(encoded, targets)
-        prompts = as_prompts(encoded, Prompts)
-        states = torch.cat([prompts.states, self._embed(targets[:, :-1])], dim=1)
-        asked = on_host(prompts.mask)
-        written = np.maximum.accumulate(on_host(mask)[:, ::-1], axis=1)[:, ::-1]  # with a conversation's questions
-        whole_mask = np.concatenate([asked, written[:, 1:]], axis=1)  # a text's last token predicts nothing
-        steps = np.arange(targets.shape[1]) * written - 1
-        language = self.stock.get_decoder()
-        # A parallel adapter may treat each row differently, its image included.
-        if self._bare_images or (self._can_pack and not self.adapters.branches):
-            wanted = asked[:, prompts.text_start :].sum(1, keepdims=True) + steps
-            outputs = read_packed(language, prompts, states, whole_mask, wanted, self._bare_images)
-        else:
-            outputs, _ = read_whole(language, prompts.prefixes, states, upload_mask(whole_mask, self.device))
-            places = upload(asked.sum(1, keepdims=True) + steps, self.device)
-            outputs = outputs.take_along_dim(places[..., None], dim=1)
-        return self.stock.get_output_embeddings()(outputs)
+        return self._path.token_logits(encoded, targets, mask)
 
     def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
-        if self._stock_path:
-            return self._stock_path.generate(encoded, **options)
-        start = torch.full((len(encoded.mask), 1), self._chat.image_id, device=self.device)
-        return search(self._decoder(encoded, self.end_token_ids), start, *[self.end_token_id] * 2, **options)
-
-    def _decoder(self, encoded: Encoded, end_ids: Sequence[int]) -> Decoder:
-        """A parallel adapter may treat a prefix differently for each question."""
-        if self._bare_images:
-            return DecoderAfterImages(self.stock, as_prompts(encoded, Prompts), end_ids, self._bare_images)
-        return Decoder(
-            self.stock, as_prompts(encoded, Prompts), end_ids, self._can_share and not self.adapters.branches
-        )
+        return self._path.generate(encoded, **options)
 
     def summarize(self, encoded: Encoded) -> Summary:
-        if self._stock_path:
-            return self._stock_path.summarize(encoded)
-        prompts = as_prompts(encoded, Prompts)
-        if self._bare_images:
-            asked, language = on_host(prompts.mask), self.stock.get_decoder()
-            lengths = asked[:, prompts.text_start :].sum(1, keepdims=True)
-            wanted = np.minimum(np.arange(lengths.max()), lengths - 1)
-            texts = read_packed(language, prompts, prompts.states, asked, wanted, self._bare_images)
-            text_mask = upload(np.arange(lengths.max()) < lengths, self.device)
-            images = [image.outputs for image in self._bare_images.read(prompts.prefixes)]
-            outputs = torch.cat([pad_sequence(images, True, padding_side="left"), texts], dim=1)
-            mask = torch.cat([prompts.mask[:, : prompts.text_start], text_mask], dim=1)
-        else:
-            outputs, mask = read_whole(self.stock.get_decoder(), prompts.prefixes, prompts.states, prompts.mask)
-        is_image = mask.cumsum(1) <= prompts.mask[:, : prompts.visual_positions].sum(1, keepdim=True)
-        return summary_of(outputs, mask * is_image, mask * ~is_image)
+        return self._path.summarize(encoded)
 
     def extend(self, encoded: Encoded, vectors: Tensor) -> Encoded:
         return with_soft_token(encoded, vectors)
@@ -385,18 +296,6 @@ class VlmBackbone(Backbone):
         ):
             self._choose_path()
 
-    def configure(self, settings: BackboneSettings) -> None:
-        super().configure(settings)
-        self._bare_images = None
-        if self._stock_path:
-            self._take_stock_path()
-            return
-        self._can_pack = self._can_share and accept_after_images(self.stock)
-        if self.settings.adapt_image_tokens or not self._can_pack:
-            return
-        language, budget = self.stock.get_decoder(), self.settings.image_memory_gb
-        self._bare_images = BareImages(language, self.adapters, self._dtype, budget)
-
     def _place(self, device: torch.device, dtype: torch.dtype) -> None:
         for name in self.linear_layers if self.settings.load_in_4bit else ():
             self.set_submodule(name, quantized(self.get_submodule(name), device, dtype))
@@ -410,43 +309,43 @@ class VlmBackbone(Backbone):
     def _choose_path(self) -> None:
         trial = {name: part.to(self.device) for name, part in self._trial.items()}
         try:
-            self._check_fast_path(trial)
+            example = self._take_fast_path(trial)
         except Exception as error:  # a model of an unforeseen kind can fail in any way
             if isinstance(error, MemoryError) or is_out_of_memory(error):  # or this rank alone would change its path
                 raise
             self._take_stock_path()
-            self._check_stock_path(trial)
+            example = self._check_stock_path(trial)
             logger.warning(
                 "%s runs through its own forward and generate, with no feature cache, which is slower. The fast path "
                 "cannot drive it: %s.",
                 self.settings.pretrained,
                 cause_of(error),
             )
-        self._no_feature = torch.zeros_like(self._mean_feature(self._example))
+        self._no_feature = torch.zeros_like(self._path.describe(example))
 
-    def _check_fast_path(self, trial: dict[str, Tensor]) -> None:
+    def _take_fast_path(self, trial: dict[str, Tensor]) -> Prefix:
         """Refuses a model that does something between its image and its logits which our passes leave out."""
-        if not self.settings.adapt_image_tokens and not self._bare_images:
-            raise UnsupportedModel("not all its layers attend to all tokens, and model.adapt_image_tokens is false")
+        projector, end_ids = self._trained_projector, self.end_token_ids
         with plain_language_model(self.stock):
-            prefix, output = self._run_stock(trial, to_the_end=True)
-        wanted, self._example = output.logits[0, -1], prefix
-        encoded = self._encode(
-            FeatureList([prefix, prefix]), map(self._chat.prompt_ids, [QUESTION, f"{QUESTION} Look closely."])
-        )
+            prefix, output = run_stock(self.stock, trial, self._chat, projector, to_the_end=True)
+        path = FastPath(self.stock, self._chat, self.adapters, projector, end_ids, self.settings, self._dtype, prefix)
+        self._path = path
+        texts = [self._chat.prompt_ids(text) for text in (QUESTION, f"{QUESTION} Look closely.")]
+        encoded = self._encode([prefix, prefix], texts)
         taught = self.decode(encoded, ["yes", "no"]).logits[0, 0]
-        written = self._decoder(encoded, [self.end_token_id]).next_logits(encoded.mask[:, :1])[0]
-        if not all(are_close(found, wanted, self._dtype) for found in (taught, written)):
+        written = path.decoder(encoded, [self.end_token_id]).next_logits(encoded.mask[:, :1])[0]
+        if not all(are_close(found, output.logits[0, -1], self._dtype) for found in (taught, written)):
             raise UnsupportedModel("it does more than pass the image and the text through its language model and head")
+        return prefix
 
     def _take_stock_path(self) -> None:
         if self.stock.get_decoder().config._attn_implementation != self._own_attention:
             self.stock.set_attn_implementation({"text_config": self._own_attention})
-        text_only = None if self.settings.adapt_image_tokens else self.adapters
-        self._stock_path = StockPath(self.stock, self._chat, self._trial, self.end_token_ids, text_only)
-        self._bare_images, self.features_are_pixels = None, True
+        projector, end_ids = self._trained_projector, self.end_token_ids
+        self._path = StockPath(self.stock, self._chat, self.adapters, projector, end_ids, self.settings, self._trial)
+        self.features_are_pixels = True
 
-    def _check_stock_path(self, trial: dict[str, Tensor]) -> None:
+    def _check_stock_path(self, trial: dict[str, Tensor]) -> Prefix:
         """With two images of other shapes, and a question with none."""
         square = self.own_processor(Image.linear_gradient("L").resize((96, 96)).convert("RGB"))
         rows = [trial, {name: part.to(self.device) for name, part in square.items()}]
@@ -456,5 +355,5 @@ class VlmBackbone(Backbone):
         rows.append({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
         if "token_type_ids" in trial:
             rows[-1]["token_type_ids"] = torch.zeros_like(ids)
-        compare_with_generate(self, self.stock, self._for_stock(features, texts), rows, self._dtype)
-        self._example = features.images[0]
+        compare_with_generate(self, self.stock, self._encode(features.images, texts), rows, self._dtype)
+        return features.images[0]

@@ -21,6 +21,7 @@ from lavis_cl.backbones.transformers.vlm.chat import Chat
 from lavis_cl.backbones.transformers.vlm.loading import UnsupportedModel
 from lavis_cl.backbones.transformers.vlm.passes import WithPrefixes, as_prompts
 from lavis_cl.backbones.transformers.vlm.prefixes import TEXT_ONLY, Prefix, Reached, prefix_ids
+from lavis_cl.backbones.vlm_settings import VlmSettings
 
 Inputs = dict[str, Tensor]
 
@@ -48,10 +49,18 @@ class _AfterPrompt(LogitsProcessor):
 
 class StockPath:
     def __init__(
-        self, model: Any, chat: Chat, trial: Inputs, end_ids: Sequence[int], text_only: Adapters | None
+        self,
+        model: Any,
+        chat: Chat,
+        adapters: Adapters,
+        projector: nn.Module | None,
+        end_ids: Sequence[int],
+        settings: VlmSettings,
+        trial: Inputs,
     ) -> None:
-        """`trial` is what the processor gives for any image. `text_only` are adapters that must leave images alone."""
-        self._model, self._chat, self._end_ids, self._text_only = model, chat, list(end_ids), text_only
+        """`projector` is given where it trains. `trial` is what the processor gives for any image."""
+        self._model, self._chat, self._adapters, self._projector = model, chat, adapters, projector
+        self._end_ids, self._adapts_images = list(end_ids), settings.adapt_image_tokens
         model.generation_config = GenerationConfig(eos_token_id=self._end_ids, pad_token_id=end_ids[0])
         by_token = {name: value for name, value in trial.items() if value.shape == trial["input_ids"].shape}
         self._unused = by_token.keys() & {"labels"}
@@ -73,23 +82,30 @@ class StockPath:
         marks = {name: inputs.get(name, torch.ones_like(inputs["input_ids"]))[0, : len(ids)] for name in self._marks}
         return {name: value for name, value in inputs.items() if name not in self._unused} | marks | {"input_ids": ids}
 
+    def prefix_length(self, prefix: Prefix) -> int:
+        return len(prefix["input_ids"])
+
     @torch.no_grad()
-    def describe(self, prefix: Prefix, projector: nn.Module | None) -> Tensor:
+    def describe(self, prefix: Prefix) -> Tensor:
         """The mean of what the projector is given for the image, or without one, of what the language model is."""
         given = []
 
         def note(module: nn.Module, arguments: Any, keywords: dict[str, Any]) -> None:
-            given.append([*arguments, *keywords.values()][0] if projector else keywords.get("inputs_embeds"))
+            given.append([*arguments, *keywords.values()][0] if self._projector else keywords.get("inputs_embeds"))
             raise Reached
 
-        module = projector or self._model.get_decoder()
-        with module.register_forward_pre_hook(note, with_kwargs=True), suppress(Reached):
+        module = self._projector or self._model.get_decoder()
+        with self._adapters.suspended(), module.register_forward_pre_hook(note, with_kwargs=True), suppress(Reached):
             self._model(**self._inputs([prefix], [[]], None, "right"), use_cache=False)
         if not given or given[0] is None:
             raise UnsupportedModel("its language model does not read the image as tokens")
         return given[0].float().flatten(0, -2).mean(0)
 
-    def token_logits(self, encoded: Encoded, targets: Tensor) -> Tensor:
+    def encode(self, prefixes: Sequence[Prefix], texts: Sequence[list[int]], states: Tensor, mask: Tensor) -> Encoded:
+        """`states` and `mask` are those of `texts`."""
+        return StockPrompts(states, mask, 0, prefixes, texts)
+
+    def token_logits(self, encoded: Encoded, targets: Tensor, mask: Tensor) -> Tensor:
         prompts = as_prompts(encoded, StockPrompts)
         # A model that has written an image's placeholder would look for one more image, on reading that again.
         is_placeholder = targets[:, :-1] == getattr(self._model.config, "image_token_id", self._chat.image_id)
@@ -141,8 +157,8 @@ class StockPath:
             keywords["inputs_embeds"] = states.scatter(1, places, soft_tokens.to(states))
 
         with ExitStack() as hooks:
-            if self._text_only:
-                hooks.enter_context(self._text_only.only_at(index >= text_starts[:, None] - 1))
+            if not self._adapts_images:
+                hooks.enter_context(self._adapters.only_at(index >= text_starts[:, None] - 1))
             if soft_tokens.shape[1]:
                 hooks.enter_context(self._model.get_decoder().register_forward_pre_hook(insert, with_kwargs=True))
             yield
