@@ -11,6 +11,7 @@ import torch
 
 from lavis_cl.datasets import benchmark
 from lavis_cl.models.continual import ContinualModel
+from lavis_cl.runners import provenance
 from lavis_cl.runners.training import Training
 
 
@@ -28,6 +29,11 @@ def at_step(task, step, rank, fault):
 def terminate():
     """As the launcher does: the rank and its workers."""
     os.killpg(os.getpid(), signal.SIGTERM)
+
+
+def other_libraries(rank):
+    if int(os.environ["RANK"]) == rank:
+        provenance.version = lambda package: "0"
 
 
 def slow_shards(note):

@@ -202,7 +202,8 @@ class ContinualRunner:
     def _score(self, scoring: Scoring, tasks: list[str], curves: Curves) -> Results:
         learned, name = self.tasks.index(tasks[-1]) + 1, " + ".join(tasks)
         # The spot check cannot see what other code or other libraries answered before the run was resumed.
-        is_same_code = not (self._provenance.resumed_code or self._provenance.resumed_with)
+        # Machines may differ in those, and all ranks must skip the same questions.
+        is_same_code = not any(gather(self._provenance.resumed_code or self._provenance.resumed_with))
         with error_context(f"scoring after task '{name}'"):
             scoring.row(
                 after_task(learned),

@@ -67,6 +67,15 @@ def test_sigterm_to_one_rank_and_its_workers_saves_all_and_other_ranks_can_resum
     assert same(tensors(tmp_path / "same", 2), tensors(tmp_path / "whole", 2))
 
 
+def test_ranks_answer_the_same_questions_when_one_resumes_with_other_libraries(tmp_path):
+    settings = ["run.batch_size_eval=2", "run.score_experts=false", "run.shuffled_control=false"]
+    stop = partial(sabotage.at_step, "location", 1, 1, sabotage.terminate)
+    assert run(2, tmp_path / "whole", *settings) == [0, 0]
+    assert run(2, tmp_path / "mixed", *settings, prepare=stop) == [143, 143]
+    assert run(2, tmp_path / "mixed", *settings, prepare=partial(sabotage.other_libraries, 1)) == [0, 0]
+    assert predictions(tmp_path / "mixed", "task_02") == predictions(tmp_path / "whole", "task_02")
+
+
 def test_two_runs_build_the_same_shards_and_cache_at_once(tmp_path):
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(lambda name: run(1, tmp_path / name), "ab")) == [[0], [0]]
