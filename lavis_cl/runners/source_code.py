@@ -73,9 +73,12 @@ def _examine(name: str, path: Path, loaded: ModuleType | None) -> tuple[str, lis
     for node in ast.walk(tree):
         if isinstance(node, ast.Import | ast.ImportFrom):
             imported += _imported_by(node, package)
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
-            node.value.value = ""
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:16], imported
+    return hashlib.sha256(ast.unparse(_WithoutDocstrings().visit(tree)).encode()).hexdigest()[:16], imported
+
+
+class _WithoutDocstrings(ast.NodeTransformer):
+    def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+        return None if isinstance(node.value, ast.Constant) else node
 
 
 def _imported_by(statement: ast.Import | ast.ImportFrom, package: str) -> Iterator[str]:

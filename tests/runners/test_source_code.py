@@ -54,7 +54,7 @@ def test_an_edit_to_what_a_run_uses_makes_it_stale(finished_run, edit, file):
 def test_an_edit_that_cannot_change_a_run_leaves_it_finished(finished_run, edit):
     for file in ("methods/er.py", "methods/__init__.py", "reports/tables.py", "commands/report.py", "cli.py"):
         edit(file, "\nfrom lavis_cl", "\nEDITED = 1\nfrom lavis_cl")
-    edit("methods/dual_moe.py", "\nfrom lavis_cl", "\n\n# A remark.\nfrom lavis_cl")
+    edit("methods/dual_moe.py", "\nfrom lavis_cl", '\n\n# A remark.\n"""A docstring."""\nfrom lavis_cl')
     assert not is_stale(config(finished_run))
 
 
