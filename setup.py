@@ -12,7 +12,7 @@ LAVIS_STACK = [
     "peft>=0.13.2,<0.14",  # later ones need a newer transformers than LAVIS allows
     "numpy>=1.23,<2",  # NumPy 2 breaks the OpenCV that LAVIS pins
     "huggingface_hub>=0.25,<1",
-    "torch>=2.4,<2.15",  # the timm that LAVIS pins needs torch.jit.script, which 2.16 has lost
+    "torch>=2.4,<2.15",  # the timm that LAVIS pins needs torch.jit.script, which 2.16 has lost. 2.15 is untested.
 ]
 CURRENT_STACK = [
     "transformers>=5.17,<6",
