@@ -69,6 +69,7 @@ def test_sigterm_to_one_rank_and_its_workers_saves_all_and_other_ranks_can_resum
 
 def test_ranks_answer_the_same_questions_when_one_resumes_with_other_libraries(tmp_path):
     settings = ["run.batch_size_eval=2", "run.score_experts=false", "run.shuffled_control=false"]
+    settings += ["model.method.router=ridge"]  # it routes right, so there are answers to reuse
     stop = partial(sabotage.at_step, "location", 1, 1, sabotage.terminate)
     assert run(2, tmp_path / "whole", *settings) == [0, 0]
     assert run(2, tmp_path / "mixed", *settings, prepare=stop) == [143, 143]
