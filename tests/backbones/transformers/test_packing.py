@@ -10,13 +10,15 @@ from speed_vlm_parts.counting import counting_activations
 
 from lavis_cl.backbones.transformers.vlm import packing
 from lavis_cl.backbones.transformers.vlm.small_llava import llava_parts, transformer, write_random
-from tests.backbones.transformers.test_bare_images import adapted
+from tests.backbones.transformers.test_bare_images import adapted, taught
 from tests.backbones.transformers.test_vlm import ANSWERS, QUESTIONS, ROWS, encode, pictures
 from tests.small_models import build
+from tests.small_vlms import FAMILIES
 
 
-def test_an_image_is_read_once_with_no_padding_and_the_last_block_works_on_answers_alone(small_vlm):
-    model = build(small_vlm("idefics3"))
+@pytest.mark.parametrize("family", [*FAMILIES, "internvl3", "llava_next", "llava_onevision", "mistral3"])
+def test_an_image_is_read_once_with_no_padding_and_the_last_block_works_on_answers_alone(small_vlm, family):
+    model = build(small_vlm(family), train_projector=False)
     backbone, features, tokens = model.backbone, encode(model, pictures()), []
     encoded = backbone.encode_questions(features[ROWS], QUESTIONS)
     for block in backbone.stock.get_decoder().layers:
@@ -25,6 +27,20 @@ def test_an_image_is_read_once_with_no_padding_and_the_last_block_works_on_answe
     images = [len(image["states"]) - 1 for image in features.images]
     texts = int(encoded.mask.sum()) - sum(images[row] for row in ROWS) + answers - len(ROWS)
     assert tokens == [sum(images) + texts, answers]
+
+
+@pytest.mark.parametrize("on_images", [False, True])
+def test_a_llava_made_of_parts_has_the_gradients_of_its_own_forward(small_vlm, on_images):
+    settings = {"adapt_image_tokens": on_images, "train_projector": on_images}
+    fast, stock = (adapted(small_vlm("assembled"), **settings) for _ in range(2))
+    stock.backbone._take_stock_path()
+    assert not fast.backbone.features_are_pixels
+
+    def outcome(model):
+        losses = taught(model).cross_entropy()
+        return losses, torch.autograd.grad(losses.sum(), [*model.backbone.adapters.parameters("a").values()])
+
+    torch.testing.assert_close(outcome(fast), outcome(stock), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize("in_place", [False, True])
@@ -72,14 +88,14 @@ def test_long_texts_with_one_image_or_none_need_no_more_memory_together_than_apa
     model = adapted(small_vlm("idefics3"), adapt_image_tokens=on_images)
     backbone, features = model.backbone, encode(model, [pictures()[0], None])
 
-    def taught(rows):
+    def measured(rows):
         kept = []
         with counting_activations(model, kept), backbone.adapters.use("a"):
             encoded = backbone.encode_questions(features[[row % 2 for row in rows]], ["z" * 300] * len(rows))
             return backbone.decode(encoded, [ANSWERS[row] for row in rows]).cross_entropy(), kept
 
-    losses, (together,) = taught(range(5))
-    alone = [taught([row]) for row in range(5)]
+    losses, (together,) = measured(range(5))
+    alone = [measured([row]) for row in range(5)]
     torch.testing.assert_close(losses, torch.cat([loss for loss, _ in alone]), atol=1e-3, rtol=0)
     assert together < 1.3 * sum(kept for _, (kept,) in alone)
 

@@ -93,4 +93,6 @@ def assembled_model(settings: VlmSettings, config: LlavaConfig) -> Any:
         model = LlavaForConditionalGeneration(config)
     model.model.language_model, model.lm_head = language.base_model, language.get_output_embeddings()
     model.model.vision_tower, model.model.multi_modal_projector = vision, projector
+    # transformers finds a part by its config's identity, when we choose that part's attention.
+    model.config.text_config, model.config.vision_config = language.config, vision.config
     return model.eval()
