@@ -84,7 +84,8 @@ class BackboneSettings:
     image_size: Annotated[int, BINDING, POSITIVE] = 224
     """The side of the resized image, in pixels."""
     max_text_tokens: Annotated[int | None, SCORING, POSITIVE] = None
-    """The most tokens in a prompt or a target, and by default as many as the model can read."""
+    """The most tokens in a prompt or a target, and by default as many as the model can read: 512 on BLIP, 2,048 with
+    T5, and otherwise about half of its positions."""
     prompt: Annotated[str, BINDING] = "Question: {question} Short answer:"
     """The text around each question, in training and in testing."""
     question_cleaning: Annotated[str, BINDING, one_of(*_CLEANINGS)] = "none"

@@ -81,7 +81,7 @@ class RunSettings(DeviceSettings):
     wandb: Annotated[str | None, FREE] = None
     """The name of a project at Weights & Biases, to send the curves to. A tracker that fails never stops a run."""
     feature_cache_gb: Annotated[float, FREE, NOT_NEGATIVE] = 100.0
-    """The size limit of the cache of image features. 0 turns it off."""
+    """The limit on cached image features, for each backbone, transform and precision. 0 turns the cache off."""
 
     checkpoint_minutes: Annotated[float, FREE, POSITIVE] = 15.0
     """How often a snapshot is saved within a task, for resuming."""
@@ -96,11 +96,11 @@ class RunSettings(DeviceSettings):
     group_by_image: Annotated[bool, TRAINING] = False
     """Whether an image's questions follow each other in an epoch, so that a chat model reads it once for all."""
     max_epoch: Annotated[int, TRAINING, POSITIVE] = 3
-    """The epochs of each task, or under `auto_length` the most."""
+    """The epochs of each task, or under `auto_length` the most, unless `min_steps` needs more."""
     task_epochs: Annotated[dict[str, int], TRAINING] = field(default_factory=dict)
     """Another number of epochs for particular tasks, as in `{Med: 3}`."""
     auto_length: Annotated[bool, TRAINING] = False
-    """Whether each task's length is chosen on validation questions, with `max_epoch` as its limit."""
+    """Whether each task's length is chosen on validation questions."""
     min_steps: Annotated[int, TRAINING, POSITIVE] = 150
     """The fewest steps of a task under `auto_length`."""
     task_steps: Annotated[dict[str, int], TRAINING] = field(default_factory=dict)
@@ -126,7 +126,7 @@ class RunSettings(DeviceSettings):
     max_warmup_fraction: Annotated[float, TRAINING, FRACTION] = 0.1
     """Limits warm-up to this share of a task's steps, or under `auto_length` of `min_steps`."""
     lr_decay_rate: Annotated[float, TRAINING, POSITIVE] = 1.0
-    """Under `linear_warmup_step_lr`, what the rate is multiplied by after each epoch."""
+    """Under `linear_warmup_step_lr`, what the rate is multiplied by in the course of an epoch, after warm-up."""
     weight_decay: Annotated[float, TRAINING, NOT_NEGATIVE] = 0.05
     """AdamW's weight decay."""
     beta2: Annotated[float, TRAINING, BELOW_ONE] = 0.999

@@ -9,7 +9,7 @@ MAX_IMAGES = 32  # Images of one question.
 MAX_TEXT_CHARACTERS = 10_000  # Characters of a question, an answer, an id or a name.
 MAX_ANSWERS = 1000  # Answers to one question.
 MAX_TURNS = 1000  # Turns of a conversation.
-MAX_CONVERSATION_CHARACTERS = 100_000  # Characters of all its turns. Each scored turn is stored with those before it.
+MAX_CONVERSATION_CHARACTERS = 100_000  # Characters of its other turns, which are stored with each scored turn.
 MAX_CHOICES = 26  # Options of a multiple choice.
 
 

@@ -2,8 +2,8 @@
 
 A 16-bit grey image is scaled so that 65,535 is white. If no value exceeds 4,095, it is read as a 12-bit scan. For
 other deep grey images, white is the first of 1 (for floats), 255, 4,095 and 65,535 that fits, or else the highest
-value. That guess is made for each image, with a warning. If brightness must be comparable between images, convert them
-to 8 bits yourself.
+value. That guess is made for each image, with a warning if the range is unusual. If brightness must be comparable
+between images, convert them to 8 bits yourself.
 """
 
 import logging

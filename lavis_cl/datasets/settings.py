@@ -70,8 +70,8 @@ class DataSettings:
     """The most images in one tar file."""
     vis_processor: Annotated[dict[str, Any], RECORDED] = field(default_factory=dict)
     """The image processors for `train` and `eval`, as LAVIS names them. The default is a plain resize, since flips and
-    crops can make an answer wrong, and turn the feature cache off. A Hugging Face model has its own, for which `{name:
-    unpadded}` turns model.pad_to_square off."""
+    crops can make an answer wrong, and turn the feature cache off. A Hugging Face model has its own, for which
+    `{eval: {name: unpadded}}` turns model.pad_to_square off."""
     text_processor: Annotated[dict[str, Any], RECORDED] = field(default_factory=dict)
     """The text processors, for LAVIS's own models alone."""
 

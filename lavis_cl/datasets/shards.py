@@ -10,7 +10,8 @@ A question may also have `category`, `system`, `history`, `follow_ups` and `inst
 may be no bytes, or one of these:
 
 - The line `lavis-cl regions 1`, and a safetensors file with `features`, `boxes` and `size`.
-- The line `lavis-cl images 1`, a line with several images' sizes, and their files.
+- The line `lavis-cl images 1`, a line with several images' sizes, and their files. The JSON then lists their
+  checksums in `members`.
 
 `manifest.json` has the tar files, the counts and the checksum that names the folder. `index.json` has the samples'
 positions.

@@ -4,7 +4,7 @@ Each adapted layer holds n small LoRA experts, mixed per token by a gate. After 
 earlier weights that depends on which tasks use it. In testing, the gate is blended with the mean gate of the task
 whose questions lie nearest.
 
-It ignores `model.lora`. On BLIP-2 its gates are in the Q-Former, where they never see the question.
+It ignores `model.lora`. On BLIP-2 its gates are by default in the Q-Former, where they never see the question.
 """
 
 import random

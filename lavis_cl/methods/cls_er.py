@@ -4,7 +4,7 @@
 
 For each replayed sample, the teacher is the average that gives the true answer the higher probability. The stable
 average answers in testing. A task of n steps has the decay min(0.999, 1 - 5/n), since the published 0.999 would hardly
-move an average in a short task.
+move an average in a short task. At step s of the run, any decay is at most 1 - 1/(s+1).
 """
 
 import random

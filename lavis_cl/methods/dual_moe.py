@@ -69,7 +69,8 @@ class DualMoESettings:
     router: Annotated[str, ADAPTERS, one_of("lstm", "ridge", "semantic", "open")] = "lstm"
     """Which router chooses the expert. The paper's is lstm."""
     give_away: Annotated[float | None, SCORING, BELOW_ONE] = 0.01
-    """The share of a task's own questions that the semantic or open router may decline. With null, none."""
+    """The share of a task's own samples that the open router may decline, or of its new wordings that the semantic
+    one may. With null, nothing is declined."""
     ridge_penalty: Annotated[float, TRAINING] = 0.01
     """The weight of the ridge router's penalty on the squared norm of its weights."""
     ridge_temperature: Annotated[float, TRAINING, POSITIVE] = 0.1

@@ -4,9 +4,10 @@ An entry is reused only for the same image content, weights, image transform, pr
 run also encodes one fixed picture, and compares it with what the cache holds for it. If you edit a backbone in a way
 that affects only some kinds of image, delete the cache yourself.
 
-Nothing is cached if the images are augmented, or if the image encoder has adapters. The cache stops growing at
-`run.feature_cache_gb` for one backbone, or when 5 GB of the disk are left. Runs that fill it at the same time do not
-count each other's entries.
+Augmented images are not cached. Nothing is if the image encoder has adapters, with VL-T5, or if the model runs through
+its own `forward`. The cache stops growing at `run.feature_cache_gb` for each combination of weights, transform,
+precision, stack and device, or when 5 GB of the disk are left. Runs that fill it at the same time do not count each
+other's entries.
 """
 
 import hashlib

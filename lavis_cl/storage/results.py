@@ -69,7 +69,7 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
     tasks: list[str] = []
     """The tasks that were learned."""
     samples: int = 0
-    """The training samples, with any generated ones."""
+    """The training samples, with any fused ones but no replayed ones."""
     steps: int = 0
     """The optimiser steps."""
     warmup_steps: int = 0
@@ -103,7 +103,7 @@ class TrainingLog(BaseModel, frozen=True, extra="allow"):
     trainable_parameters: int = 0
     """The parameters that trained."""
     router_parameters: int = 0
-    """How many of those are the router's."""
+    """How many of those were fitted apart, such as a router's."""
     unwritable_answers: int = 0
     """The different training answers that the model could not write."""
     cut_texts: int = 0
