@@ -58,7 +58,7 @@ def check_joined(run: StoredRun) -> None:
     before = [one for one in evaluations if len(one.training_record.continued_from) < len(results.continued_from)]
     if before and results.code:  # before format 2 there was no verdict, so its absence says nothing
         raise UserError(
-            f"the `learn` that wrote {run.path} was stopped before it had scored the old tasks; give the same `learn` "
+            f"the `learn` that wrote {run.path} was stopped before it had scored the old tasks; run the same `learn` "
             "command again, which trains nothing anew"
         )
 

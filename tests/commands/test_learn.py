@@ -144,6 +144,10 @@ def test_with_the_old_tests_the_report_has_the_whole_sequence(finished_run, tmp_
     assert joined["metrics"]["af"] == pytest.approx((max(a, b) - d + c - e) / 2, abs=0.02)
     assert main(["report", str(tmp_path / "new"), "--out", str(tmp_path / "report")]) == 0
     assert "count,location,shape,AP,AF" in (tmp_path / "report/tables/main.csv").read_text()
+    assert main(["rescore", str(tmp_path / "new"), "--scorer", "gqa"]) == 0
+    rescored = results(tmp_path / "new/rescored/gqa")
+    assert (rescored["matrix"], rescored["metrics"]) == (joined["matrix"], joined["metrics"])
+    assert main(["report", str(tmp_path / "new/rescored/gqa"), "--out", str(tmp_path / "report")]) == 0
 
 
 def test_the_sequence_is_whole_although_the_old_run_kept_one_checkpoint(tmp_path):

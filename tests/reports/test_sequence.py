@@ -26,7 +26,8 @@ def test_a_learn_that_was_stopped_before_its_sequence_is_not_reported_as_whole(v
     with patch.object(driver, "train", stop_after):
         assert main(learn) == 130
     assert main(["report", str(new), "--out", str(tmp_path / "report")]) == 1
-    assert "give the same `learn` command again" in capsys.readouterr().err
+    assert main(["rescore", str(new), "--scorer", "text"]) == 1
+    assert capsys.readouterr().err.count("run the same `learn` command again") == 2
 
     (new / "evaluations").rename(tmp_path / "evaluations")  # as if no old test had been asked for
     caption = (report(tmp_path / "report", new) / "tables/main.md").read_text("utf-8")
