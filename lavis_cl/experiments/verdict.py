@@ -66,7 +66,7 @@ class Examiner:
             places = batching_order(part.records, model.backbone.shares_images)
             records = [part.records[row] for row in sorted(range(len(places)), key=places.__getitem__)]
             lines = with_images(source.map(answer, part.images, records, name), part.images)
-            found[name] = from_first_rank(partial(scored, lines, scorers.__getitem__, checkpoint.styles))
+            found[name] = from_first_rank(partial(scored, lines, scorers.__getitem__, checkpoint.styles, tidied=True))
         return found
 
 

@@ -10,7 +10,7 @@ from lavis_cl.metrics.answers import SCORERS
 from lavis_cl.metrics.captions import caption_scores
 from lavis_cl.metrics.disjoint import Styles, restore
 from lavis_cl.metrics.predictions import Prediction, by_task
-from lavis_cl.metrics.stages import Stage
+from lavis_cl.metrics.stages import Kind, Stage
 from lavis_cl.metrics.typography import tidy
 
 CAPTIONS = "captions"  # the only one that needs the whole test set at once
@@ -124,5 +124,5 @@ def scored(
 
 def score_stage(stage: Stage, predictions: Sequence[Prediction], rules: Rules) -> list[Prediction]:
     if stage.is_outside_tasks:
-        return scored(predictions, rules.test_scorers.__getitem__, undo=rules.styles)
+        return scored(predictions, rules.test_scorers.__getitem__, undo=rules.styles, tidied=stage.kind is Kind.GENERAL)
     return scored(predictions, rules.scorers.__getitem__, tidied=rules.tidied)

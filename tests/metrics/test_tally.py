@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -81,3 +82,8 @@ def test_stages_keep_their_stored_names():
     names = [*names.split(), "compositional", "expert_01", "compositional_expert_12"]
     assert [Stage.named(name).kind for name in names] == list(Kind)
     assert all(Stage.named(name).name == name and re.fullmatch(NAME_PATTERN, name) for name in names)
+
+
+def test_a_general_answer_is_tidied_as_its_reference_was():
+    line = replace(lines(a=[0])[0], prediction="O\u2019Hare", references=["O'Hare"])
+    assert score_stage(Stage.named("general_01"), [line], Rules({}, {"a": "relaxed"}))[0].score == 1
