@@ -67,14 +67,16 @@ uco_splits: {standard: SS, shifted: PS}
 
 scorers:  # when an answer is right. An official scorer keeps its defects, since published figures rest on them.
   vqa: >-
-    Soft accuracy, as in LAVIS and VQACL. Only the answer is normalised, so it suits VQA v2's tidy references: nothing
+    Soft accuracy, as in LAVIS and VQACL. Only the answer is fully normalised, so it suits VQA v2's tidy references: nothing
     can match ten votes for `two`.
   vqa_official: Soft accuracy, as in VQA's evaluator. Both sides are normalised, but only where the references disagree.
   vqa_normalized: Soft accuracy, with both sides always normalised.
   gqa: It equals a reference, once both are normalised.
   gqa_official: It equals a reference exactly, as in GQA's evaluator.
   text: It equals a reference, apart from case, spacing and a final full stop.
-  choice: It names the right option, by its letter or its text. Of several, the one that it states last counts.
+  choice: >-
+    It names the right option, by its letter or its text. A lone letter on the first line counts, or else the last
+    option that follows words such as `the answer is`.
   box: Its four numbers are a box whose intersection over union with the reference's is above 0.5.
   whole_words: It contains a reference as whole words, so `know` does not contain `no`.
   relaxed: It is a number within 5% of the reference, or else equals it apart from case, as in ChartQA.

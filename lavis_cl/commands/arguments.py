@@ -68,7 +68,7 @@ COMMANDS = {
         "write one expert as a peft adapter folder, or as a whole model",
         "my_model count --out count_adapter",
     ),
-    "pack": ("write the whole model, with its router and a model card, as a folder to share", "my_model --out packed"),
+    "pack": ("write all that was learned, with a model card, as a folder to share", "my_model --out packed"),
 }
 _SEVERAL: dict[str, Any] = {"nargs": "+", "action": "extend", "default": []}
 _FILE: dict[str, Any] = {"type": user_path, "metavar": "FILE"}
@@ -104,7 +104,9 @@ def _add_serve_flags(command: argparse.ArgumentParser) -> None:
 def _add_learn_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--train", required=True, help="the questions to learn, in any of our formats", **_FILE)
     command.add_argument("--test", help="questions to score them by; without it, a learned task keeps its own", **_FILE)
-    command.add_argument("--val", help="validation questions; default: training images are held out", **_FILE)
+    command.add_argument(
+        "--val", help="validation questions; default: held-out training images, if any are needed", **_FILE
+    )
     command.add_argument("--task", metavar="NAME", help="for files without a task column")
     kind = command.add_mutually_exclusive_group()
     choice: dict[str, Any] = {"dest": "if_learned", "action": "store_const", "default": "refuse"}
@@ -119,7 +121,12 @@ def _add_forget_flags(command: argparse.ArgumentParser) -> None:
 
 def _add_verdict_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--out", required=True, type=user_path, metavar="DIR", help="the new run's folder")
-    command.add_argument("--old-test", help="old tasks' questions, in place of their own tests", **_FILE, **_SEVERAL)
+    command.add_argument(
+        "--old-test",
+        help="old tasks' questions, in place of their own tests unless you add --old-benchmark",
+        **_FILE,
+        **_SEVERAL,
+    )
     command.add_argument(
         "--images", type=user_path, metavar="DIR", help="the images' folder; default: beside each file"
     )

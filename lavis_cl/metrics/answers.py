@@ -4,8 +4,8 @@
 It needs at least four references.
 
 *Normalising* turns `The two dogs.` into `2 dogs`. `vqa`, `vqa_official` and `coin_textvqa` also make `-5` and `5` the
-same, while ours keep such signs. References are stored as they were given, apart from tidied spacing and any disjoint
-style, and only a scorer normalises them.
+same, while ours keep such signs. References are stored as they were given, apart from tidied spacing, apostrophes and
+dashes and any disjoint style. Only a scorer normalises them.
 """
 
 import re

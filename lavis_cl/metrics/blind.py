@@ -1,8 +1,9 @@
 """What can be scored without looking: the commonest answer to the most similar training question.
 
-Similarity is the cosine of TF-IDF vectors of the words, within the question's own task. With no shared word, the
-answer is the task's commonest. For a multiple choice, the table remembers the right option's text. An evaluation has
-no blind figure, since it reads no training questions.
+Similarity is the cosine of TF-IDF vectors of the words, within the question's own task. In a task of over 2,000
+questions, only those that share its rarest words are compared. With no shared word, the answer is the task's
+commonest. For a multiple choice, the table remembers the right option's text. An evaluation has no blind figure, since
+it reads no training questions.
 """
 
 from collections import Counter, defaultdict

@@ -64,12 +64,13 @@ class Scores(BaseModel, frozen=True):
     zero_shot: list[float]
     """Each task's accuracy before any training."""
     matrix: list[list[float]]
-    """Row i has the accuracies on tasks 0 to i, after task i. Joint training and an evaluation have one row."""
+    """Row i has the accuracies on tasks 0 to i, after task i. Joint training and an evaluation have one row.
+    After `learn` or `forget`, a row may add several tasks."""
     metrics: dict[str, float | None]
     """AP, AF and the other summaries, in lower case. Each is null until the run is complete, and where it is
     undefined."""
     routing: list[list[float] | None]
-    """The percentage of questions that were routed right, shaped like `matrix`."""
+    """The percentage of questions that were routed right, shaped like `matrix`. A row is null if nothing routes."""
     router_accuracy: float | None
     """The mean of the last row of `routing`."""
     shuffled_images: list[float | None] | None

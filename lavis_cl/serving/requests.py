@@ -1,17 +1,18 @@
-"""The body of a request to `/v1/chat/completions` -> a `Chat`. What we would not honour is refused, never ignored.
+"""The body of a request to `/v1/chat/completions` -> a `Chat`.
 
 `/v1/models` lists the models' names, and `/v1/chat/completions` takes these parameters:
 
 - `messages` holds any system prompt, and then turns that end with `user`. One message may hold images, each as a
   `data:` address. Only Hugging Face models take earlier turns, no image or several.
-- `max_tokens` defaults to the limit with which the run was scored, or to 256 when a Hugging Face model answers as
-  `bare`.
+- `max_tokens`, or `max_completion_tokens`, defaults to the limit with which the run was scored, or to 256 when a
+  Hugging Face model answers as `bare`.
 - `temperature` 0, the default, decodes as the run did. A higher value samples, and `seed` makes that repeatable.
-- `stream` sends the words as they are written. They come in one piece if the request shares its batch, or if the run
-  uses beams or disjoint answers.
+- `stream` sends the words as they are written. They come in one piece if the request shares its batch or is decoded
+  with beams, if the run has disjoint answers, or if the limit on tokens depends on an expert that is yet to be chosen.
 
-Any other parameter that would change an answer, such as `stop` or `tools`, is refused. A reply has OpenAI's fields, and
-also `expert`, `confidence` and `declined`. Its `finish_reason` is `length` if the answer was cut off.
+Any other parameter that would change an answer, such as `stop` or `tools`, is refused. Further keys inside a message,
+such as an image's `detail`, are ignored. A reply has OpenAI's fields, and also `expert`, `confidence` and `declined`.
+Its `finish_reason` is `length` if the answer was cut off.
 """
 
 import base64

@@ -1,4 +1,4 @@
-# The setting of "Re-evaluating Continual VQA", as far as it is known: its code builds on ZAF, whose values these are.
+# The same settings as `blip_published`, with another output folder.
 # For GPUs. Lines marked "ours" depart from them.
 model:
   arch: blip_vqa_cl

@@ -1,8 +1,9 @@
 """Puts the steps, the disk space, the GPU memory and the time of a run together.
 
-A plan assumes an empty cache, and under `run.auto_length` the most steps. BLIP, VL-T5 and a BLIP-2 from the hub need
-their weights downloaded first. The memory leaves out CUDA's own overhead and the logits that `der` stores. The time
-leaves out imports, saving, the report and the ranks' communication.
+A plan assumes an empty cache, and under `run.auto_length` the most steps. For BLIP, VL-T5 and a BLIP-2 from the hub, it
+knows the memory and the sizes of features and checkpoints only once the weights are downloaded. The memory leaves out
+CUDA's own overhead and the logits that `der` stores. The time leaves out imports, snapshots, the report and the ranks'
+communication.
 """
 
 import tempfile
@@ -65,7 +66,7 @@ class _Sizes:
 
 
 def make_plan(config: Config, ranks: int, timed: bool, gpu_gb: float | None = None) -> Plan:
-    """For a first run, from an empty cache. It leaves no file but the model's configuration and tokenizer."""
+    """For a first run, from an empty cache. It leaves no file but those that it downloads of the model."""
     run, cache, started = config.run, config.data.cache_dir, time.perf_counter()
     work = Workload(config, ranks)
     reading = time.perf_counter() - started
