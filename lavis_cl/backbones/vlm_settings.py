@@ -63,7 +63,7 @@ class VlmSettings(BackboneSettings):
     """The kinds of linear layer that take LoRA, such as q_proj, and by default all."""
     adapt_image_tokens: Annotated[bool, ADAPTERS] = True
     """Whether adapters act on the image's tokens too. If not, the bare model reads each image once for all questions,
-    experts and teachers, which is usually faster. Such an adapter cannot be merged."""
+    experts and teachers, which is faster. Such an adapter cannot be merged."""
     image_memory_gb: Annotated[float, FREE, NOT_NEGATIVE] = 2.0
     """The memory, on the model's device, for the images that the bare model has read."""
     train_projector: Annotated[bool, ADAPTERS] = False
