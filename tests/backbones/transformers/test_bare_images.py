@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from PIL import Image
 from lavis_cl import TrainedModel
 from lavis_cl.backbones.base import Decoding
 from lavis_cl.backbones.transformers.vlm.chat import conversation
+from lavis_cl.backbones.transformers.vlm.passes import Decoder
 from lavis_cl.backbones.transformers.vlm.small_llava import llava_parts, transformer, write_random
 from lavis_cl.cli import main
 from lavis_cl.errors import UserError
@@ -82,7 +84,9 @@ def test_generation_writes_what_teacher_forcing_predicts_while_rows_end(small_vl
         encoded = backbone.encode_questions(encode(model, pictures())[ROWS], QUESTIONS)
         backbone.end_token_id = int(backbone.generate_logits(encoded, GREEDY).targets[1, 1])
         backbone.end_token_ids = [backbone.end_token_id]
-        written = backbone.generate_logits(encoded, GREEDY)
+        with patch.object(Decoder, "select", autospec=True, side_effect=Decoder.select) as dropping:
+            written = backbone.generate_logits(encoded, GREEDY)
+    assert dropping.called
     assert len(set(written.mask.sum(1).tolist())) > 1
     assert written.logits.argmax(2)[written.mask == 1].equal(written.targets[written.mask == 1])
 

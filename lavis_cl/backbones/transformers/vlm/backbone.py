@@ -271,7 +271,7 @@ class VlmBackbone(Backbone):
         return self._path.token_logits(encoded, targets, mask)
 
     def generate_tokens(self, encoded: Encoded, **options: Any) -> Tensor:
-        return self._path.generate(encoded, **options)
+        return self._path.generate(encoded, self.end_token_ids, **options)
 
     def summarize(self, encoded: Encoded) -> Summary:
         return self._path.summarize(encoded)
@@ -325,10 +325,10 @@ class VlmBackbone(Backbone):
 
     def _take_fast_path(self, trial: dict[str, Tensor]) -> Prefix:
         """Refuses a model that does something between its image and its logits which our passes leave out."""
-        projector, end_ids = self._trained_projector, self.end_token_ids
+        projector = self._trained_projector
         with plain_language_model(self.stock):
             prefix, output = run_stock(self.stock, trial, self._chat, projector, to_the_end=True)
-        path = FastPath(self.stock, self._chat, self.adapters, projector, end_ids, self.settings, self._dtype, prefix)
+        path = FastPath(self.stock, self._chat, self.adapters, projector, self.settings, self._dtype, prefix)
         self._path = path
         texts = [self._chat.prompt_ids(text) for text in (QUESTION, f"{QUESTION} Look closely.")]
         encoded = self._encode([prefix, prefix], texts)

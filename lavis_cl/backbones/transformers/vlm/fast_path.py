@@ -33,14 +33,13 @@ class FastPath:
         chat: Chat,
         adapters: Adapters,
         projector: nn.Module | None,
-        end_ids: Sequence[int],
         settings: VlmSettings,
         dtype: torch.dtype,
         example: Prefix,
     ) -> None:
         """`projector` is given where it trains. `example` is any image's prefix."""
         self._model, self._language, self._chat, self._adapters = model, model.get_decoder(), chat, adapters
-        self._projector, self._end_ids, self._dtype, self._example = projector, list(end_ids), dtype, example
+        self._projector, self._dtype, self._example = projector, dtype, example
         self._can_share = _attends_to_all(self._language.config)
         self._can_pack = self._can_share and accept_after_images(model)
         self._bare_images: BareImages | None = None  # where adapters act on the text alone
@@ -107,9 +106,9 @@ class FastPath:
         is_image = mask.cumsum(1) <= prompts.mask[:, : prompts.visual_positions].sum(1, keepdim=True)
         return summary_of(outputs, mask * is_image, mask * ~is_image)
 
-    def generate(self, encoded: Encoded, **options: Any) -> Tensor:
+    def generate(self, encoded: Encoded, end_ids: Sequence[int], **options: Any) -> Tensor:
         start = torch.full((len(encoded.mask), 1), self._chat.image_id, device=encoded.mask.device)
-        return search(self.decoder(encoded, self._end_ids), start, self._end_ids[0], self._end_ids[0], **options)
+        return search(self.decoder(encoded, end_ids), start, end_ids[0], end_ids[0], **options)
 
     def decoder(self, encoded: Encoded, end_ids: Sequence[int]) -> Decoder:
         """A parallel adapter may treat a prefix differently for each question."""

@@ -60,8 +60,8 @@ class StockPath:
     ) -> None:
         """`projector` is given where it trains. `trial` is what the processor gives for any image."""
         self._model, self._chat, self._adapters, self._projector = model, chat, adapters, projector
-        self._end_ids, self._adapts_images = list(end_ids), settings.adapt_image_tokens
-        model.generation_config = GenerationConfig(eos_token_id=self._end_ids, pad_token_id=end_ids[0])
+        self._pad_id, self._adapts_images = end_ids[0], settings.adapt_image_tokens
+        model.generation_config = GenerationConfig(eos_token_id=list(end_ids), pad_token_id=self._pad_id)
         by_token = {name: value for name, value in trial.items() if value.shape == trial["input_ids"].shape}
         self._unused = by_token.keys() & {"labels"}
         # The other inputs that have a value for each token, with that of a question's tokens and that of an answer's.
@@ -109,7 +109,7 @@ class StockPath:
         prompts = as_prompts(encoded, StockPrompts)
         # A model that has written an image's placeholder would look for one more image, on reading that again.
         is_placeholder = targets[:, :-1] == getattr(self._model.config, "image_token_id", self._chat.image_id)
-        answers = targets[:, :-1].masked_fill(is_placeholder, self._end_ids[0])
+        answers = targets[:, :-1].masked_fill(is_placeholder, self._pad_id)
         places = self._lengths(prompts)[1][:, None] - 1 + torch.arange(targets.shape[1], device=targets.device)
         return self._forward(prompts, answers, lambda states: states.take_along_dim(places[..., None], dim=1))
 
@@ -125,7 +125,9 @@ class StockPath:
         in_image, in_prompt = (index < lengths[:, None] for lengths in self._lengths(prompts))
         return summary_of(outputs[0], in_image, in_prompt & ~in_image)
 
-    def generate(self, encoded: Encoded, logits_processor: Sequence[Any] = (), **options: Any) -> Tensor:
+    def generate(
+        self, encoded: Encoded, end_ids: Sequence[int], logits_processor: Sequence[Any] = (), **options: Any
+    ) -> Tensor:
         prompts = as_prompts(encoded, StockPrompts)
         inputs = self._inputs(prompts.prefixes, self._texts(prompts), None, "left")
         length, beams = inputs["input_ids"].shape[1], options.get("num_beams", 1)
@@ -134,8 +136,8 @@ class StockPath:
         adjust = LogitsProcessorList([_AfterPrompt(logits_processor, length)])
         with ExitStack() as first_pass, self._model.register_forward_hook(lambda *_: first_pass.close()):
             first_pass.enter_context(self._reading(prompts.soft_tokens.repeat_interleave(beams, 0), starts, length))
-            ids = self._model.generate(**inputs, **options, logits_processor=adjust)[:, length:]
-        return ids.masked_fill(torch.isin(ids, ids.new_tensor(self._end_ids)), self._end_ids[0])
+            ids = self._model.generate(**inputs, **options, eos_token_id=end_ids, logits_processor=adjust)[:, length:]
+        return ids.masked_fill(torch.isin(ids, ids.new_tensor(end_ids)), end_ids[0])
 
     def _forward(self, prompts: StockPrompts, answers: Tensor | None, choose: Callable[[Tensor], Tensor]) -> Tensor:
         """The logits, for those of the last layer's states that `choose` returns."""
@@ -185,7 +187,7 @@ class StockPath:
                 parts = [prefix[name], torch.full_like(text, asked), torch.full_like(answer, written)]
                 rows[name].append(torch.cat(parts))
         inputs = {
-            name: pad_sequence(values, True, self._end_ids[0] if name == "input_ids" else 0, padding)
+            name: pad_sequence(values, True, self._pad_id if name == "input_ids" else 0, padding)
             for name, values in rows.items()
         }
         images = [prefix for prefix in prefixes if TEXT_ONLY not in prefix]
