@@ -1,5 +1,5 @@
 # The same settings as `blip_published`, with another output folder.
-# For GPUs. Lines marked "ours" depart from them.
+# For GPUs. Lines marked "ours" depart from the values of ZAF, on which MaDQ builds.
 model:
   arch: blip_vqa_cl
   model_type: base
